@@ -1,0 +1,15 @@
+//! The attention problem that Rapt's back ends solve: tensors, sequences, visibility and score expressions.
+
+mod error;
+mod operand;
+mod problem;
+mod score;
+mod sequence;
+mod tensor;
+
+pub use error::{Error, Result};
+pub use operand::{Addresses, Operand, Operands};
+pub use problem::Problem;
+pub use score::{ScoreOp, ScoreProgram};
+pub use sequence::{Align, Integer, Sequences, Span, Storage, Visibility};
+pub use tensor::{DType, View};

@@ -1,0 +1,119 @@
+//! The tensors of a call, by role.
+
+use std::ops::Index;
+
+/// The role of a tensor in a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operand {
+    /// Queries.
+    Q,
+    /// Keys.
+    K,
+    /// Values.
+    V,
+    /// The result.
+    Out,
+    /// The natural logarithm of each row's softmax denominator.
+    Lse,
+    /// True where a query may attend to a key.
+    Mask,
+    /// Added to the scaled scores.
+    Bias,
+    /// The boundaries of packed query sequences.
+    CuSeqlensQ,
+    /// The boundaries of packed key sequences.
+    CuSeqlensK,
+    /// How many queries each sequence has.
+    SequsedQ,
+    /// How many keys each sequence has, counted from its first.
+    SequsedK,
+    /// How many slots come before each sequence's first key.
+    KStart,
+}
+
+impl Operand {
+    /// Every role, in declaration order.
+    pub const ALL: [Self; 12] = [
+        Self::Q,
+        Self::K,
+        Self::V,
+        Self::Out,
+        Self::Lse,
+        Self::Mask,
+        Self::Bias,
+        Self::CuSeqlensQ,
+        Self::CuSeqlensK,
+        Self::SequsedQ,
+        Self::SequsedK,
+        Self::KStart,
+    ];
+
+    /// The argument's name, as users spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Q => "q",
+            Self::K => "k",
+            Self::V => "v",
+            Self::Out => "out",
+            Self::Lse => "lse",
+            Self::Mask => "mask",
+            Self::Bias => "bias",
+            Self::CuSeqlensQ => "cu_seqlens_q",
+            Self::CuSeqlensK => "cu_seqlens_k",
+            Self::SequsedQ => "seqused_q",
+            Self::SequsedK => "seqused_k",
+            Self::KStart => "k_start",
+        }
+    }
+}
+
+/// One `T` for each operand that a call has. Indexing by an absent operand panics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Operands<T>([Option<T>; Operand::ALL.len()]);
+
+/// The address of each operand's first element, on the host or on a device.
+pub type Addresses = Operands<u64>;
+
+impl<T> Operands<T> {
+    /// The entry for `operand`, if the call has one.
+    pub fn get(&self, operand: Operand) -> Option<&T> {
+        self.0[operand as usize].as_ref()
+    }
+
+    /// Adds or replaces the entry for `operand`.
+    pub fn set(&mut self, operand: Operand, value: T) {
+        self.0[operand as usize] = Some(value);
+    }
+
+    /// The entries that are present.
+    pub fn iter(&self) -> impl Iterator<Item = (Operand, &T)> {
+        Operand::ALL.into_iter().filter_map(|operand| Some((operand, self.get(operand)?)))
+    }
+
+    /// Applies `f` to each entry.
+    pub fn map<U>(&self, mut f: impl FnMut(Operand, &T) -> U) -> Operands<U> {
+        Operands(Operand::ALL.map(|operand| self.get(operand).map(|value| f(operand, value))))
+    }
+}
+
+impl<T> Default for Operands<T> {
+    fn default() -> Self {
+        Self(Operand::ALL.map(|_| None))
+    }
+}
+
+impl<T> Index<Operand> for Operands<T> {
+    type Output = T;
+
+    fn index(&self, operand: Operand) -> &T {
+        self.get(operand).unwrap_or_else(|| panic!("the call has no {}", operand.name()))
+    }
+}
+
+impl<T> FromIterator<(Operand, T)> for Operands<T> {
+    fn from_iter<I: IntoIterator<Item = (Operand, T)>>(entries: I) -> Self {
+        let mut operands = Self::default();
+        entries.into_iter().for_each(|(operand, value)| operands.set(operand, value));
+        operands
+    }
+}

@@ -1,0 +1,77 @@
+//! Element types, and where a tensor's elements lie.
+
+use std::fmt;
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DType {
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    BF16,
+    /// IEEE single precision.
+    F32,
+    /// IEEE double precision.
+    F64,
+    /// One byte; any value but zero is true.
+    Bool,
+    /// A signed 32-bit integer.
+    I32,
+    /// A signed 64-bit integer.
+    I64,
+}
+
+impl DType {
+    /// The size of one element.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Bool => 1,
+            Self::F16 | Self::BF16 => 2,
+            Self::F32 | Self::I32 => 4,
+            Self::F64 | Self::I64 => 8,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::F16 => "float16",
+            Self::BF16 => "bfloat16",
+            Self::F32 => "float32",
+            Self::F64 => "float64",
+            Self::Bool => "bool",
+            Self::I32 => "int32",
+            Self::I64 => "int64",
+        })
+    }
+}
+
+/// An operand seen along the four axes that every back end uses: batch, head, row and column.
+///
+/// | Operand | Shape |
+/// |---|---|
+/// | q, k, v, out | `[B, H, tokens, features]`; `B` is 1 when sequences are packed |
+/// | lse | `[B, Hq, tokens, 1]`; likewise |
+/// | mask, bias | `[B or 1, Hq or 1, Sq or 1, Sk or 1]` |
+/// | lengths and boundaries | `[1, 1, 1, entries]` |
+///
+/// An axis of size 1 has stride 0, so any index along it is valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct View {
+    /// The element type.
+    pub dtype: DType,
+    /// The size of each axis.
+    pub shape: [usize; 4],
+    /// The step along each axis, in elements. It may be zero or negative.
+    pub strides: [isize; 4],
+    /// Whether the first element's address is a multiple of 16.
+    pub aligned: bool,
+}
+
+impl View {
+    /// How many elements past the first one the element at `index` lies.
+    pub fn offset(&self, index: [usize; 4]) -> isize {
+        index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum()
+    }
+}

@@ -1,0 +1,1 @@
+//! Rapt's fused attention kernels for CPUs.

@@ -1,0 +1,4 @@
+//! A typed builder for PTX kernels.
+
+pub mod device;
+pub mod ir;

@@ -1,0 +1,1 @@
+//! Exact fused attention for NVIDIA GPUs and CPUs.

@@ -1,0 +1,1 @@
+//! Runs Rapt's GPU kernels on a CPU and reports their faults.
