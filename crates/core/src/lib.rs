@@ -3,6 +3,7 @@
 mod error;
 mod operand;
 mod problem;
+pub mod reference;
 mod score;
 mod sequence;
 mod tensor;
