@@ -1,16 +1,22 @@
 //! The attention problem that Rapt's back ends solve: tensors, sequences, visibility and score expressions.
 
 mod error;
+mod lengths;
 mod operand;
+mod options;
 mod problem;
 pub mod reference;
 mod score;
 mod sequence;
+mod spec;
 mod tensor;
+mod validate;
 
 pub use error::{Error, Result};
 pub use operand::{Addresses, Operand, Operands};
+pub use options::{Layout, Options};
 pub use problem::Problem;
 pub use score::{ScoreOp, ScoreProgram};
 pub use sequence::{Align, Integer, Sequences, Span, Storage, Visibility};
+pub use spec::TensorSpec;
 pub use tensor::{DType, View};

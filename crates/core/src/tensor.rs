@@ -1,6 +1,7 @@
 //! Element types, and where a tensor's elements lie.
 
 use std::fmt;
+use std::ops::Range;
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,5 +74,29 @@ impl View {
     /// How many elements past the first one the element at `index` lies.
     pub fn offset(&self, index: [usize; 4]) -> isize {
         index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum()
+    }
+
+    /// The bytes from the lowest element to the highest, counted from the first element.
+    pub fn byte_range(&self) -> Range<isize> {
+        if self.shape.contains(&0) {
+            return 0..0;
+        }
+        let reaches = self.shape.iter().zip(self.strides).map(|(&size, stride)| (size as isize - 1) * stride);
+        let (low, high) = reaches.fold((0, 0), |(low, high), reach| (low + reach.min(0), high + reach.max(0)));
+        let bytes = self.dtype.bytes() as isize;
+        low * bytes..(high + 1) * bytes
+    }
+
+    /// False if each axis steps clear of all the finer ones, as in any slice or permutation of a dense tensor.
+    pub(crate) fn may_overlap_itself(&self) -> bool {
+        let mut axes = [0, 1, 2, 3].map(|axis| (self.strides[axis].unsigned_abs(), self.shape[axis]));
+        axes.sort_unstable();
+        let mut reach = 0;
+        !self.shape.contains(&0)
+            && axes.iter().filter(|&&(_, size)| size > 1).any(|&(stride, size)| {
+                let overlaps = stride <= reach;
+                reach += stride * (size - 1);
+                overlaps
+            })
     }
 }

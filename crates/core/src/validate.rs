@@ -1,0 +1,208 @@
+//! Turns a caller's arguments into a [`Problem`], or says what is wrong with them.
+
+use crate::DType::{BF16, Bool, F16, F32, F64, I32, I64};
+use crate::Operand::{Bias, CuSeqlensK, CuSeqlensQ, K, KStart, Lse, Mask, Out, Q, SequsedK, SequsedQ, V};
+use crate::ensure;
+use crate::{
+    DType, Operand, Operands, Options, Problem, Result, ScoreProgram, Sequences, Storage, TensorSpec, View, Visibility,
+};
+
+impl Problem {
+    /// Checks a call's options and tensors against each other. [`Problem::check_lengths`] checks the lengths' values.
+    pub fn new(options: &Options, specs: &Operands<TensorSpec>) -> Result<Self> {
+        for operand in [Q, K, V, Out] {
+            ensure!(specs.get(operand).is_some(), "{} is missing; q, k, v and out are required", operand.name());
+        }
+        let call = Call { options, specs };
+        call.check_dtypes()?;
+
+        let mut views = Operands::default();
+        for (operand, spec) in specs.iter() {
+            views.set(operand, call.view(operand, spec)?);
+        }
+        call.check_inputs_agree(&views)?;
+
+        let queries = Sequences { storage: call.query_storage()?, skipped: None, used: call.given(SequsedQ) };
+        let keys = Sequences { storage: call.key_storage()?, skipped: call.given(KStart), used: call.given(SequsedK) };
+        let problem = Self {
+            batch: call.batch(&views, keys.storage)?,
+            queries,
+            keys,
+            visibility: Visibility { causal: options.causal, align: options.align },
+            scale: scale(options.scale, views[Q].shape[3])?,
+            score: ScoreProgram::new(specs.get(Bias).is_some(), specs.get(Mask).is_some()),
+            views,
+        };
+        call.check_outputs(&problem.views)?;
+        [Mask, Bias].into_iter().try_for_each(|operand| call.check_broadcast(operand, &problem))?;
+        Ok(problem)
+    }
+}
+
+struct Call<'a> {
+    options: &'a Options,
+    specs: &'a Operands<TensorSpec>,
+}
+
+impl Call<'_> {
+    fn given(&self, operand: Operand) -> Option<Operand> {
+        self.specs.get(operand).map(|_| operand)
+    }
+
+    fn shape(&self, operand: Operand) -> &[usize] {
+        self.specs[operand].shape()
+    }
+
+    fn is_flat(&self, operand: Operand) -> bool {
+        self.shape(operand).len() == 3
+    }
+
+    /// Shows how q, k or v was read, since the wrong layout is the usual cause of a mismatch.
+    fn describe(&self, operand: Operand) -> String {
+        let axes = if self.is_flat(operand) { "[tokens, H, D]" } else { self.options.layout.axes() };
+        format!("{} has shape {:?}, read as {axes}", operand.name(), self.shape(operand))
+    }
+
+    fn check_dtypes(&self) -> Result<()> {
+        let input = self.specs[Q].dtype();
+        for (operand, spec) in self.specs.iter() {
+            let (accepted, wording): (&[DType], _) = match operand {
+                Q => (&[F16, BF16, F32], "float16, bfloat16 or float32"),
+                K | V => (&[input], "the same as q's"),
+                Out => (&[input, F32], "float32 or the same as q's"),
+                Lse => (&[F32], "float32"),
+                Mask => (&[Bool], "bool (pass values to add to the scores as bias)"),
+                Bias => (&[F16, BF16, F32, F64], "a float type (pass booleans as mask)"),
+                CuSeqlensQ | CuSeqlensK | SequsedQ | SequsedK | KStart => (&[I32, I64], "int32 or int64"),
+            };
+            ensure!(
+                accepted.contains(&spec.dtype()),
+                "{} has dtype {}, but it must be {wording}{}",
+                operand.name(),
+                spec.dtype(),
+                if matches!(operand, K | V | Out) { format!(", {input}") } else { String::new() }
+            );
+        }
+        Ok(())
+    }
+
+    fn view(&self, operand: Operand, spec: &TensorSpec) -> Result<View> {
+        let shape = spec.shape();
+        match operand {
+            Q | K | V | Out => self.options.layout.view(operand, spec),
+            Lse => Ok(spec.view([3, 2, 1, usize::MAX].map(|back| shape.len().checked_sub(back)))),
+            Mask | Bias => Ok(spec.broadcast_view()),
+            CuSeqlensQ | CuSeqlensK | SequsedQ | SequsedK | KStart => {
+                ensure!(shape.len() == 1, "{} has shape {shape:?}, but must have one axis", operand.name());
+                Ok(spec.broadcast_view())
+            }
+        }
+    }
+
+    fn check_inputs_agree(&self, views: &Operands<View>) -> Result<()> {
+        let (q, k, v) = (views[Q].shape, views[K].shape, views[V].shape);
+        let both = |a, b| format!("{}, and {}", self.describe(a), self.describe(b));
+        ensure!(
+            self.is_flat(K) == self.is_flat(V) && k[..3] == v[..3],
+            "k and v may differ only in their last axis, but {}",
+            both(K, V)
+        );
+        ensure!(q[3] == k[3], "q and k must have the same head width D, but {}", both(Q, K));
+        ensure!(q[1].is_multiple_of(k[1]), "k's {} heads must divide q's {}: {}", k[1], q[1], both(Q, K));
+        Ok(())
+    }
+
+    fn query_storage(&self) -> Result<Storage> {
+        let packed = self.packed_storage(Q, CuSeqlensQ)?;
+        ensure!(
+            packed.is_some() || !self.is_flat(Q),
+            "{}, which needs cu_seqlens_q; without it q must be {}",
+            self.describe(Q),
+            self.options.layout.axes()
+        );
+        Ok(packed.unwrap_or(Storage::Batched))
+    }
+
+    fn key_storage(&self) -> Result<Storage> {
+        match self.packed_storage(K, CuSeqlensK)? {
+            Some(packed) => Ok(packed),
+            None if self.is_flat(K) => {
+                ensure!(
+                    self.given(KStart).and(self.given(SequsedK)).is_some(),
+                    "{}, which needs cu_seqlens_k, or both k_start and seqused_k; without them k must be {}",
+                    self.describe(K),
+                    self.options.layout.axes()
+                );
+                Ok(Storage::Pooled)
+            }
+            None => Ok(Storage::Batched),
+        }
+    }
+
+    fn packed_storage(&self, tensor: Operand, boundaries: Operand) -> Result<Option<Storage>> {
+        let Some(spec) = self.specs.get(boundaries) else { return Ok(None) };
+        let name = boundaries.name();
+        ensure!(self.is_flat(tensor), "{}, but with {name} it must be [tokens, H, D]", self.describe(tensor));
+        ensure!(spec.elements() > 0, "{name} is empty, but needs one entry more than there are sequences");
+        Ok(Some(Storage::Packed(boundaries)))
+    }
+
+    /// The number of sequences, on which every operand that implies one must agree.
+    fn batch(&self, views: &Operands<View>, keys: Storage) -> Result<usize> {
+        let source = self.given(CuSeqlensQ).unwrap_or(Q);
+        let count = |operand| match operand {
+            Q | K => views[operand].shape[0],
+            CuSeqlensQ | CuSeqlensK => views[operand].shape[3] - 1,
+            _ => views[operand].shape[3],
+        };
+        let claim = |operand: Operand| {
+            format!("{} (shape {:?}) describes {} sequences", operand.name(), self.shape(operand), count(operand))
+        };
+        let lengths = [CuSeqlensK, SequsedQ, SequsedK, KStart].map(|operand| self.given(operand));
+        for operand in (keys == Storage::Batched).then_some(K).into_iter().chain(lengths.into_iter().flatten()) {
+            ensure!(count(operand) == count(source), "batch sizes differ: {}, but {}", claim(source), claim(operand));
+        }
+        Ok(count(source))
+    }
+
+    fn check_outputs(&self, views: &Operands<View>) -> Result<()> {
+        let (q, v) = (&self.specs[Q], &self.specs[V]);
+        for (operand, expected) in [(Out, self.options.out_spec(q, v, F32)?), (Lse, self.options.lse_spec(q)?)] {
+            let Some(spec) = self.specs.get(operand) else { continue };
+            let (name, shape) = (operand.name(), spec.shape());
+            ensure!(shape == expected.shape(), "{name} has shape {shape:?}, but must be {:?}", expected.shape());
+            ensure!(
+                !views[operand].may_overlap_itself(),
+                "{name} has shape {shape:?} and strides {:?}, so it may overlap itself; each element needs its own memory",
+                spec.strides()
+            );
+        }
+        Ok(())
+    }
+
+    fn check_broadcast(&self, operand: Operand, problem: &Problem) -> Result<()> {
+        let Some(view) = problem.views.get(operand) else { return Ok(()) };
+        let target = [problem.batch, problem.heads(), problem.query_slots(), problem.key_slots()];
+        // The longest packed sequence is known only from the lengths' values.
+        let open = [false, false, self.is_flat(Q), self.is_flat(K)];
+        let fits = |axis: usize| match view.shape[axis] {
+            1.. if open[axis] => true,
+            size => size == 1 || size == target[axis],
+        };
+        let wanted = |axis: usize| if open[axis] { "longest".to_owned() } else { target[axis].to_string() };
+        ensure!(
+            (0..4).all(fits),
+            "{} has shape {:?}, which does not broadcast to [B, Hq, Sq, Sk] = [{}]",
+            operand.name(),
+            self.shape(operand),
+            [0, 1, 2, 3].map(wanted).join(", ")
+        );
+        Ok(())
+    }
+}
+
+fn scale(given: Option<f64>, width: usize) -> Result<f64> {
+    let scale = given.unwrap_or_else(|| (width.max(1) as f64).sqrt().recip());
+    ensure!((scale as f32).is_finite(), "scale is {scale:e}, but must be finite as a float32");
+    Ok(scale)
+}
