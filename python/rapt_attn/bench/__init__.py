@@ -1,0 +1,1 @@
+"""Times Rapt against the other attention implementations installed: `python -m rapt_attn.bench`."""

@@ -1,0 +1,150 @@
+"""How calls are batched and timed on each kind of device."""
+
+from collections.abc import Callable
+from statistics import median
+from time import perf_counter
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from .call import Call, Run
+from .case import Case
+
+_MOST_CALLS = 20
+
+
+class Sample(NamedTuple):
+    """What is timed at once: `run` makes `calls` calls and returns the last one's result."""
+
+    run: Run
+    calls: int
+
+
+class Clock(Protocol):
+    device: str
+    description: str
+
+    def sample(self, call: Call, case: Case) -> Sample:
+        """Batches short calls. The count depends on the case alone, so all are timed alike."""
+
+    def time(self, run: Run) -> Callable[[], float]:
+        """Starts `run`. The result waits for it and gives microseconds."""
+
+    def host_us(self, call: Call) -> float | None:
+        """The host's time to queue one call, on a device that has a queue."""
+
+    def settle(self) -> None:
+        """Waits for the device. Raises if a contender has left it unusable."""
+
+
+def _repeated(call: Call, calls: int) -> Run:
+    def run() -> Any:
+        with call.scope():
+            for _ in range(calls - 1):
+                call.run()
+            return call.run()
+
+    return run
+
+
+def _wall_us(run: Run) -> float:
+    start = perf_counter()
+    run()
+    return (perf_counter() - start) * 1e6
+
+
+class CpuClock:
+    device = "cpu"
+    _SAMPLE_FLOPS = 5e8
+
+    def __init__(self) -> None:
+        capability = torch.backends.cpu.get_cpu_capability()
+        self.description = f"CPU ({capability}, {torch.get_num_threads()} threads)"
+
+    def sample(self, call: Call, case: Case) -> Sample:
+        calls = max(1, min(_MOST_CALLS, int(self._SAMPLE_FLOPS / case.flops)))
+        return Sample(_repeated(call, calls), calls)
+
+    def time(self, run: Run) -> Callable[[], float]:
+        elapsed = _wall_us(run)
+        return lambda: elapsed
+
+    def host_us(self, call: Call) -> None:
+        return None
+
+    def settle(self) -> None:
+        pass
+
+
+class CudaClock:
+    """Short calls are replayed from a CUDA graph, which leaves the host out of their time."""
+
+    device = "cuda"
+    _GRAPH_BELOW_FLOOR_US = 1000.0
+
+    def __init__(self) -> None:
+        self._cuda: Any = torch.cuda  # Its streams, events and graphs are not annotated.
+        self._cuda.set_stream(self._cuda.Stream())  # The default stream cannot be captured.
+        self.description = torch.cuda.get_device_name()
+        self._memory = self._cuda.get_device_properties(self._cuda.current_device()).total_memory
+        self._open_pool()
+
+    def _open_pool(self) -> None:
+        """Graphs share one memory pool, to spare each its allocations. This one keeps it alive."""
+        self._pool_owner = self._cuda.CUDAGraph()
+        self._pool_owner.capture_begin(capture_error_mode="relaxed")
+        torch.zeros(1, device=self.device)
+        self._pool_owner.capture_end()
+
+    def sample(self, call: Call, case: Case) -> Sample:
+        if case.floor_us >= self._GRAPH_BELOW_FLOOR_US:
+            return Sample(_repeated(call, 1), 1)
+        calls = max(2, min(_MOST_CALLS, int(self._GRAPH_BELOW_FLOOR_US / case.floor_us)))
+        try:
+            return Sample(self._captured(_repeated(call, calls)), calls)
+        except Exception:
+            self._open_pool()  # A capture that fails can leave its pool unusable.
+            raise
+
+    def _captured(self, run: Run) -> Run:
+        graph = self._cuda.CUDAGraph()
+        graph.capture_begin(pool=self._pool_owner.pool(), capture_error_mode="relaxed")
+        try:
+            result = run()
+        finally:
+            graph.capture_end()
+
+        def replay() -> Any:
+            graph.replay()
+            return result
+
+        return replay
+
+    def time(self, run: Run) -> Callable[[], float]:
+        start, end = (self._cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        run()
+        end.record()
+
+        def elapsed() -> float:
+            end.synchronize()
+            return float(start.elapsed_time(end)) * 1e3
+
+        return elapsed
+
+    def host_us(self, call: Call) -> float:
+        times = []
+        with call.scope():
+            for _ in range(15):
+                torch.cuda.synchronize()
+                times.append(_wall_us(call.run))
+        return median(times)
+
+    def settle(self) -> None:
+        torch.cuda.synchronize()
+        # Graphs and newly loaded kernels cannot reclaim what torch has cached.
+        if torch.cuda.memory_reserved() > self._memory / 2:
+            torch.cuda.empty_cache()
+
+
+CLOCKS: dict[str, Callable[[], Clock]] = {"cuda": CudaClock, "cpu": CpuClock}

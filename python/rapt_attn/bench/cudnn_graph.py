@@ -1,0 +1,78 @@
+"""cuDNN through its own graph API, which takes packed batches and costs the host less."""
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .call import Adapter, Call, Run
+from .inputs import Inputs
+from .reference import Output
+
+# On longer dense calls `sdpa-cudnn` times the same kernels, and a second plan is slow to build.
+_DENSE_BELOW_FLOOR_US = 20.0
+
+
+def load_cudnn() -> Adapter:
+    cudnn = import_module("cudnn")
+    return partial(_attention, cudnn, cudnn.create_handle())
+
+
+class _Graph:
+    """A cuDNN graph and the tensors bound to it."""
+
+    def __init__(self, cudnn: Any, handle: int, x: Inputs) -> None:
+        cudnn.set_stream(handle, torch.cuda.current_stream().cuda_stream)
+        self.cudnn, self.handle, self.x = cudnn, handle, x
+        self.bound: dict[int, Tensor] = {}
+        self.ops = cudnn.pygraph(
+            io_data_type=cudnn.datatypes._library_type(x.q.dtype),
+            intermediate_data_type=cudnn.data_type.FLOAT,
+            compute_data_type=cudnn.data_type.FLOAT,
+            handle=handle,
+        )
+
+    def bind(self, t: Tensor, output: Any = None) -> Any:
+        """Makes `t` an input, or the storage of `output`."""
+        t = t if t.dim() == 4 else t.view(-1, 1, 1, 1)
+        shape, strides, uid = list(t.shape), list(t.stride()), len(self.bound) + 1
+        self.bound[uid] = t
+        node = self.ops.tensor(shape, strides, t.dtype) if output is None else output.set_output(True)
+        node.set_dim(shape).set_stride(strides).set_data_type(t.dtype).set_uid(uid)
+        return node
+
+    def bind_rows(self, t: Tensor, output: Any = None) -> Any:
+        """`bind` for a tensor that ends in (token, head, feature)."""
+        c = self.x.case
+        if c.layout != "packed":
+            return self.bind(t.transpose(1, 2), output)
+        node = self.bind(t[None].transpose(1, 2), output).set_dim([c.batch, t.size(1), c.sq, c.d])
+        node.set_stride([c.sq * t.stride(0), c.d, t.stride(0), 1])
+        node.set_ragged_offset(self.bind(self.x.starts.long() * t.stride(0)))
+        return node
+
+    def build(self) -> Run:
+        self.ops.build([self.cudnn.heur_mode.A, self.cudnn.heur_mode.FALLBACK])
+        size = self.ops.get_workspace_size() + 1
+        workspace = torch.empty(size, dtype=torch.uint8, device=self.x.device)
+        return partial(self.ops.execute, self.bound, workspace, self.handle)
+
+
+def _attention(cudnn: Any, handle: int, x: Inputs) -> Call | None:
+    c = x.case
+    if c.layout != "packed" and (c.training or c.floor_us > _DENSE_BELOW_FLOOR_US):
+        return None
+    graph = _Graph(cudnn, handle, x)
+    operands = [graph.bind_rows(t) for t in (x.q, x.k, x.v)]
+    options: dict[str, Any] = {"attn_scale": c.d**-0.5, "use_causal_mask": c.causal}
+    if c.layout == "packed":
+        seq_len_q, seq_len_kv = (graph.bind(x.ints(list(c.lengths))) for _ in range(2))
+        options.update(use_padding_mask=True, seq_len_q=seq_len_q, seq_len_kv=seq_len_kv)
+    nodes = graph.ops.sdpa(*operands, generate_stats=c.training, **options)
+    out = torch.full_like(x.q, torch.nan)
+    graph.bind_rows(out, nodes[0])
+    if c.training:
+        graph.bind(torch.zeros(c.batch, c.hq, c.sq, 1, device=x.device), nodes[1])
+    return Call(graph.build(), lambda _: Output(out))

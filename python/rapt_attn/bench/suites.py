@@ -1,0 +1,146 @@
+"""The problems that are timed, as data."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from random import Random
+
+from .case import DTYPES, Case
+
+_JITTER = 1.5
+
+
+@dataclass(frozen=True)
+class Suite:
+    """`listed` gives the usual cases. `drawn` gives fresh ones; without it, sizes are jittered."""
+
+    listed: Callable[[], Iterator[Case]]
+    drawn: Callable[[Random], Iterator[Case]] | None = None
+
+    def cases(self, seed: int | None = None) -> list[Case]:
+        if seed is None:
+            return list(self.listed())
+        rng = Random(f"seed {seed}")
+        return list(self.drawn(rng) if self.drawn else _jittered(list(self.listed()), rng))
+
+
+def _jittered(cases: list[Case], rng: Random) -> Iterator[Case]:
+    """Each case with a batch and lengths near its own, inside the range that the suite spans."""
+
+    def near(own: int, every: list[int]) -> int:
+        low, high = max(min(every), own / _JITTER), min(max(every), own * _JITTER)
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    batches = [case.batch for case in cases]
+    lengths = [length for case in cases for length in (case.sq, case.sk)]
+    for case in cases:
+        sq = near(case.sq, lengths)
+        sk = sq if case.sq == case.sk else near(case.sk, lengths)
+        yield replace(case, batch=near(case.batch, batches), sq=sq, sk=sk)
+
+
+def _square(name: str, batch: int, tokens: int, heads: int, d: int) -> Case:
+    return Case(name, batch, tokens, tokens, heads, heads, d)
+
+
+def _long() -> Iterator[Case]:
+    """Long-sequence training with Q, K and V in one tensor."""
+    sizes = [(4, 4096), (2, 8192), (1, 16384), (1, 32768), (1, 65536)]
+    for causal, (batch, tokens) in product((False, True), sizes):
+        case = _square("qkv", batch, tokens, 16, 128)
+        yield replace(case, causal=causal, layout="bs3hd", training=True)
+
+
+def _prefill() -> Iterator[Case]:
+    """One long prompt."""
+    shapes = product((4096, 8192, 16384), (24, 32), (True, False), (64, 128, 256))
+    for tokens, heads, causal, d in shapes:
+        yield replace(_square("prompt", 1, tokens, heads, d), dtype="fp16", causal=causal)
+
+
+def _sweep(rng: Random) -> Iterator[Case]:
+    """Causal training on 40 log-uniform shapes of at most 1e9 elements a tensor."""
+
+    def draw(low: int, high: int, step: int) -> int:
+        return int((2 ** rng.uniform(low, high) + step - 1) // step) * step
+
+    made = 0
+    while made < 40:
+        batch, heads, tokens, d = draw(0, 7, 1), draw(3, 6, 8), draw(7, 12, 256), draw(6, 7, 8)
+        if batch * heads * tokens * d <= 1e9:
+            case = _square(f"n{made:02}", batch, tokens, heads, d)
+            yield replace(case, causal=True, layout="bhsd", training=True)
+            made += 1
+
+
+def _vision() -> Iterator[Case]:
+    """Training on the (batch, tokens, heads, width) of vision and language models."""
+    families = {
+        "vit": [*product((384, 1024), (197,), (1,), (88, 80, 64))],
+        "vit-huge": [(512, 197, 1, 80), *product((32,), (197,), (16,), (80, 64, 128))],
+        "vit-giant": [(256, 197, 1, 88), *product((16,), (197,), (16,), (88, 64, 128))],
+        "short": [(1024, 82, 8, 64), (150, 256, 16, 64), (64, 256, 12, 64)],
+        "diffusion": [*product((1, 4), (4096, 16384), (16,), (40, 80))],
+        "text": [(256, 4096, 16, 64), (8, 2048, 20, 128)],
+        "llm": [
+            *product((1, 2), (2048, 4096, 8192), (4, 8), (128,)),
+            *product((16,), (128, 512, 1024), (16,), (16, 32, 64, 128, 160, 256)),
+        ],
+    }
+    for name, shapes in families.items():
+        for shape in shapes:
+            yield replace(_square(name, *shape), dtype="fp16", training=True)
+
+
+def _varlen(rng: Random | None = None) -> Iterator[Case]:
+    """Packed training batches: log-uniform lengths that add up to about 32k tokens."""
+    ranges = {"short": (16, 512), "medium": (128, 4096), "skewed": (32, 16384)}
+    for name, (low, high) in ranges.items():
+        draw, lengths = (rng or Random(name)).random, [high]
+        while sum(lengths) < 32768:
+            lengths.append(int(low * (high / low) ** draw()))
+        for hq, hkv, d, causal in [(32, 8, 128, True), (16, 16, 64, False)]:
+            case = Case(name, len(lengths), high, high, hq, hkv, d, causal=causal)
+            yield replace(case, layout="packed", lengths=tuple(lengths), training=True)
+
+
+def _latency() -> Iterator[Case]:
+    """Microsecond-sized inference calls from robotics and vision-language models."""
+    yield Case("groot-dit-self", 1, 51, 51, 32, 32, 48)
+    yield Case("groot-dit-cross", 1, 51, 1024, 32, 32, 48)
+    yield Case("groot-n17-vit", 1, 256, 256, 16, 16, 64)
+    yield Case("groot-siglip", 2, 256, 256, 16, 16, 72)
+    yield Case("vl-vision", 1, 256, 256, 16, 16, 80)
+    yield Case("gqa-decode", 1, 1, 512, 8, 2, 128)
+    yield Case("gqa-short", 1, 16, 1024, 16, 4, 128)
+    yield Case("vla-gqa", 1, 49, 2520, 24, 4, 128)
+    yield Case("gqa-long-kv", 1, 64, 4096, 32, 8, 128)
+    yield Case("qwen-causal", 1, 1024, 1024, 32, 8, 128, causal=True)
+    yield Case("qwen36-causal", 1, 512, 512, 24, 4, 256, causal=True)
+
+
+def _cpu() -> Iterator[Case]:
+    """Inference at sizes that suit a CPU."""
+    cases = [
+        Case("vision", 4, 197, 197, 12, 12, 64),
+        Case("prefill", 1, 1024, 1024, 9, 3, 64, causal=True),
+        Case("prefill", 1, 512, 512, 16, 4, 128, causal=True),
+        Case("decode", 1, 1, 4096, 32, 8, 128),
+        Case("tiny", 1, 16, 16, 4, 4, 32),
+    ]
+    for dtype, case in product(DTYPES, cases):
+        yield replace(case, dtype=dtype)
+
+
+SUITES = {
+    "long": Suite(_long),
+    "prefill": Suite(_prefill),
+    "sweep": Suite(lambda: _sweep(Random(0)), _sweep),
+    "vision": Suite(_vision),
+    "varlen": Suite(_varlen, _varlen),
+    "latency": Suite(_latency),
+    "cpu": Suite(_cpu),
+}
+DEFAULT_SUITES = {"cuda": [name for name in SUITES if name != "cpu"], "cpu": ["cpu"]}
+SUMMARISED_BY_WIDTH = {"prefill"}

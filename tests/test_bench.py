@@ -1,0 +1,203 @@
+import csv
+import sys
+from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+from rapt_attn.bench import contenders
+from rapt_attn.bench.__main__ import main
+from rapt_attn.bench.activations import recorded_case
+from rapt_attn.bench.case import Case
+from rapt_attn.bench.clocks import CpuClock
+from rapt_attn.bench.measure import Bench, Result, turns
+from rapt_attn.bench.report import Outcome, summary_lines
+from rapt_attn.bench.suites import SUITES
+from safetensors.torch import save_file
+
+SMALL = Case("small", 3, 70, 70, 4, 2, 16, "fp32", causal=True, training=True)
+PACKED = replace(SMALL, layout="packed", lengths=(70, 1, 33))
+TINY = ["--device", "cpu", "--match", "tiny.*fp32"]
+
+
+def measure(case, clock=None, **adapters):
+    results = Bench(adapters, clock or CpuClock(), budget_s=1e-6).measure(case)
+    return {result.contender: result for result in results}
+
+
+def spoiled(spoil):
+    """Rapt, with its result altered in place."""
+
+    def adapter(inputs):
+        call = contenders.rapt(inputs)
+
+        def read(result):
+            output = call.read(result)
+            spoil(output)
+            return output
+
+        return replace(call, read=read)
+
+    return adapter
+
+
+def read_rows(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_suites_have_their_listed_cases():
+    sizes = {name: len(suite.cases()) for name, suite in SUITES.items()}
+    assert sizes == {"long": 10, "prefill": 36, "sweep": 40, "vision": 57, "varlen": 6, "latency": 11, "cpu": 15}
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_a_seed_draws_fresh_shapes_repeatably(name):
+    suite = SUITES[name]
+    assert suite.cases(0) == suite.cases(0)
+    assert len({tuple(suite.cases(seed)) for seed in (None, 0, 1)}) == 3
+    assert len(suite.cases(0)) == len(suite.cases())
+    assert all(case.sq == case.sk for case in suite.cases(0) if case.causal)
+
+
+@pytest.mark.parametrize("name", ["long", "prefill", "vision", "latency", "cpu"])
+def test_fresh_shapes_stay_in_the_listed_range(name):
+    for sizes in (["batch"], ["sq", "sk"]):
+        listed, fresh = ([getattr(c, size) for c in SUITES[name].cases(seed) for size in sizes] for seed in (None, 7))
+        assert min(listed) <= min(fresh) <= max(fresh) <= max(listed)
+
+
+@pytest.mark.parametrize(
+    ("case", "floor_us"),
+    [
+        (Case("products", 4, 4096, 4096, 16, 16, 128), 635.56),
+        (Case("causal", 4, 4096, 4096, 16, 16, 128, causal=True), 317.78),
+        (Case("exponentials", 16, 1024, 1024, 16, 16, 16), 72.55),
+        (Case("memory", 64, 1, 8192, 32, 8, 128), 671.42),
+        (Case("launch", 1, 51, 51, 32, 32, 48), 2.0),
+    ],
+)
+def test_floor_is_the_tightest_limit(case, floor_us):
+    assert case.floor_us == pytest.approx(floor_us, abs=0.01)
+
+
+@pytest.mark.parametrize("count", range(1, 7))
+def test_everyone_follows_everyone_about_equally_often(count):
+    order = list(turns(count, 4 * count))
+    assert all(sorted(order[i : i + count]) == list(range(count)) for i in range(0, len(order), count))
+    pairs = Counter(pairwise(order))
+    assert all(2 <= pairs[a, b] <= 6 for a in range(count) for b in range(count) if a != b)
+
+
+@pytest.mark.parametrize("case", [SMALL, PACKED, replace(SMALL, layout="bhsd"), replace(SMALL, layout="bs3hd", hkv=4)])
+def test_right_results_are_timed_in_every_layout(case):
+    results = measure(case, rapt=contenders.rapt, peer=contenders.PEERS["sdpa-cpu"].load())
+    assert list(results) == (["rapt"] if case is PACKED else ["rapt", "peer"])
+    assert all(result.times and not result.note for result in results.values())
+
+
+@pytest.mark.parametrize("case", [SMALL, PACKED])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda result: result.out[..., -1, -1, :].zero_(),
+        lambda result: result.out[..., 0, 0, 0].fill_(torch.nan),
+        lambda result: result.lse.mul_(1.01),
+    ],
+)
+def test_a_wrong_contender_is_reported_and_not_ranked(case, spoil):
+    results = measure(case, rapt=contenders.rapt, wrong=spoiled(spoil))
+    assert results["wrong"].note.startswith("wrong")
+    assert Outcome("suite", case, list(results.values()), None).fastest_peer() is None
+
+
+def test_a_peer_that_refuses_gets_a_note():
+    def refuse(_):
+        raise RuntimeError("no kernel\nfor this")
+
+    results = measure(SMALL, rapt=contenders.rapt, peer=refuse)
+    assert results["peer"].note == "failed: RuntimeError: no kernel"
+    assert results["rapt"].times
+
+
+def test_a_peer_far_behind_the_others_stops_early():
+    class ScriptedClock(CpuClock):
+        def time(self, run):
+            return run
+
+    def taking(us):
+        def adapter(inputs):
+            call = contenders.rapt(inputs)
+            output = call.read(call.run())
+            return replace(call, run=lambda: us, read=lambda _: output)
+
+        return adapter
+
+    results = measure(SMALL, ScriptedClock(), rapt=taking(90), best=taking(10), close=taking(11), far=taking(20))
+    assert {name: len(r.times) for name, r in results.items()} == {"rapt": 6, "best": 6, "close": 6, "far": 2}
+
+
+def test_summary_gives_geometric_mean_worst_and_floor():
+    def outcome(d, peer_us, floor_us):
+        results = [Result("rapt", [10.0]), Result("slow", [99.0]), Result("fast", [peer_us])]
+        return Outcome("prefill", replace(SMALL, d=d), results, floor_us)
+
+    assert list(summary_lines([outcome(64, 5.0, 4.0), outcome(128, 80.0, 9.5)])) == [
+        "prefill: ratio 2.000 over 2 cases, worst 0.500; 1 within 1.1x of the floor",
+        "  d64: ratio 0.500 over 1 cases, worst 0.500; 0 within 1.1x of the floor",
+        "  d128: ratio 8.000 over 1 cases, worst 8.000; 1 within 1.1x of the floor",
+    ]
+
+
+def test_a_run_writes_table_and_csv(tmp_path, capsys):
+    assert main([*TINY, "--sustained", "0.01", "--csv", str(tmp_path / "out.csv")]) == 0
+    rapt, peer = read_rows(tmp_path / "out.csv")
+    assert (rapt["contender"], peer["contender"]) == ("rapt", "sdpa-cpu")
+    assert float(rapt["ratio"]) == pytest.approx(float(peer["us"]) / float(rapt["us"]), rel=1e-3)
+    assert rapt["plan"] and rapt["sustained_us"]
+    printed = capsys.readouterr()
+    assert "tiny b1 s16 h4 d32 fp32" in printed.out
+    assert not printed.err
+
+
+def test_a_wrong_rapt_fails_the_run(monkeypatch, capsys):
+    monkeypatch.setattr(contenders, "attention", lambda q, k, v, **_: q)
+    assert main(TINY) == 1
+    assert "Rapt FAILED on 1 of 1" in capsys.readouterr().out
+
+
+def test_a_missing_peer_is_named_once(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", None)
+    monkeypatch.setitem(contenders.PEERS, "fa4", replace(contenders.PEERS["fa4"], device="cpu"))
+    assert main(["--device", "cpu", "--match", "tiny"]) == 0
+    assert capsys.readouterr().out.count("fa4") == 1
+
+
+def test_activations_run_and_their_name_stays_text(tmp_path):
+    path = tmp_path / "=1+1.safetensors"
+    heads = {"q": 4, "k": 2, "v": 2}
+    save_file({name: torch.randn(1, 32, h, 16) for name, h in heads.items()}, path, {"causal": "True"})
+    assert main(["--device", "cpu", "--activations", str(path), "--csv", str(tmp_path / "out.csv")]) == 0
+    rows = read_rows(tmp_path / "out.csv")
+    assert {(row["case"], row["shape"]) for row in rows} == {("'=1+1.safetensors", "b1 s32 h4/2 d16 causal")}
+    assert recorded_case(path, "cuda").batch == 4096
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--match", "("], "not a regular expression"),
+        (["--match", "absent"], "selects no case"),
+        (["--budget", "nan"], "positive number"),
+        (["--activations", "absent.safetensors"], "absent.safetensors"),
+        (["--activations", "flat.safetensors"], "expected q [B, S, H, D]"),
+        (["--csv", "absent/out.csv"], "absent/out.csv"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_file({name: torch.zeros(4, 8) for name in "qkv"}, "flat.safetensors")
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err
