@@ -1,0 +1,142 @@
+//! Tensor copies. Their bytes move at once, and the race checks treat them as in flight until they are waited for.
+
+use rapt_ptx::device::{Argument, Swizzle, TensorMap};
+use rapt_ptx::ir::{Address, Register, Source};
+
+use super::Executor;
+use super::sync::MBARRIER_BYTES;
+use crate::clock::Event;
+use crate::cluster::Load;
+use crate::fault::{Result, ensure, fault};
+use crate::lanes;
+use crate::shared::{Access, CHUNK, Use, swizzled};
+use crate::tensor_map::{Coordinates, Row, rows};
+use crate::warp::Groups;
+
+const LONGEST_ROW: usize = Swizzle::B128 as usize;
+const MAP_BYTES: u64 = 128;
+const PARAMETER_SPACE: u64 = 0x6000_0000_0000;
+
+/// The generic address of the tensor map that is parameter `index`.
+pub(super) fn map_address(index: usize) -> u64 {
+    PARAMETER_SPACE + index as u64 * MAP_BYTES
+}
+
+/// One thread's copy.
+struct Transfer {
+    map: TensorMap,
+    corner: Coordinates,
+    shared: u32,
+}
+
+impl Transfer {
+    /// Each row, with its shared address before swizzling.
+    fn rows(&self) -> impl Iterator<Item = (Row, u32)> {
+        rows(&self.map, self.corner).zip((self.shared..=u32::MAX).step_by(self.map.swizzle as usize))
+    }
+}
+
+impl Executor<'_> {
+    fn tensor_map(&self, register: Register, lane: usize) -> Result<TensorMap> {
+        let address = self.read::<u64>(Source::Register(register))?[lane];
+        match self.launch.arguments.iter().enumerate().find(|&(index, _)| map_address(index) == address) {
+            Some((_, &Argument::TensorMap(map))) => Ok(map),
+            _ => Err(fault!(Invalid, "no tensor map is at address {address:#x}")),
+        }
+    }
+
+    fn transfer(&self, map: Register, at: &[Source], shared: Address, lane: usize) -> Result<Transfer> {
+        self.require_earlier_grids()?;
+        let map = self.tensor_map(map, lane)?;
+        let mut corner = Coordinates::default();
+        ensure!(at.len() == corner.len(), Invalid, "{} coordinates for a tensor of five axes", at.len());
+        for (coordinate, &source) in corner.iter_mut().zip(at) {
+            *coordinate = self.read(source)?[lane];
+        }
+        let start = i64::from(corner[0]) * i64::from(map.element_bytes);
+        ensure!(
+            start % i64::from(CHUNK) == 0,
+            Misaligned,
+            "the tile's rows start at byte {start}, not a multiple of {CHUNK}"
+        );
+        // A swizzle's pattern repeats every eight rows.
+        Ok(Transfer { map, corner, shared: self.shared_addresses(shared, 8 * map.swizzle as u32)?[lane] })
+    }
+
+    pub(super) fn tensor_hint(&mut self, map: Register) -> Result {
+        self.each_lane(|this, lane| this.tensor_map(map, lane).map(drop))
+    }
+
+    pub(super) fn tensor_load(
+        &mut self,
+        to: Address,
+        map: Register,
+        at: &[Source],
+        barrier: Address,
+        multicast: Option<u16>,
+    ) -> Result {
+        let barriers = self.shared_addresses(barrier, MBARRIER_BYTES)?;
+        let ranks = multicast.map_or(1 << self.warp.place.rank, u32::from);
+        self.each_lane(|this, lane| {
+            let transfer = this.transfer(map, at, to, lane)?;
+            lanes::each(ranks).try_for_each(|rank| this.load_tile(&transfer, rank, barriers[lane]))
+        })
+    }
+
+    fn load_tile(&mut self, transfer: &Transfer, rank: usize, barrier: u32) -> Result {
+        let (cta, clock, swizzle) = (self.cluster.cta(rank)?, &self.warp.clock, transfer.map.swizzle);
+        // Nobody can have seen the write until it lands and gets its real time.
+        let event = Event { agent: cta.mbarrier(barrier, clock)?.agent, time: u32::MAX, ..self.warp.now() };
+        let access = Access { how: Use::AsyncWrite(swizzle), event, clock };
+        let mut end = transfer.shared;
+        for (row, start) in transfer.rows() {
+            let mut bytes = [0; LONGEST_ROW];
+            if !row.inside.is_empty() {
+                self.global.read(row.address, &mut bytes[row.inside])?;
+            }
+            for (offset, chunk) in (0..swizzle as u32).step_by(CHUNK as usize).zip(bytes.chunks_exact(CHUNK as usize)) {
+                cta.shared.touch(swizzled(start + offset, swizzle), CHUNK, &access)?.copy_from_slice(chunk);
+            }
+            end += swizzle as u32;
+        }
+        self.cluster.loads.push(Load { rank, addresses: transfer.shared..end, barrier, event });
+        Ok(())
+    }
+
+    pub(super) fn tensor_store(&mut self, map: Register, at: &[Source], from: Address) -> Result {
+        self.each_lane(|this, lane| this.store_tile(&this.transfer(map, at, from, lane)?, lane))
+    }
+
+    fn store_tile(&mut self, transfer: &Transfer, lane: usize) -> Result {
+        let (place, instruction, swizzle) = (self.warp.place, self.warp.now().instruction, transfer.map.swizzle);
+        let name = || format!("a TMA store of {place} lane {lane}");
+        let groups = self.warp.stores[lane].get_or_insert_with(|| Groups::new(self.cluster.agents.add(name())));
+        let access =
+            Access { how: Use::AsyncRead(Some(swizzle)), event: groups.issue(instruction), clock: &self.warp.clock };
+        let (shared, writer) = (&mut self.cluster.ctas[place.rank].shared, self.global.writer(place.cta));
+        for (row, start) in transfer.rows().filter(|(row, _)| !row.inside.is_empty()) {
+            let mut bytes = [0; LONGEST_ROW];
+            let bytes = &mut bytes[row.inside.clone()];
+            for (offset, chunk) in row.inside.step_by(CHUNK as usize).zip(bytes.chunks_mut(CHUNK as usize)) {
+                let address = swizzled(start + offset as u32, swizzle);
+                chunk.copy_from_slice(shared.touch(address, chunk.len() as u32, &access)?);
+            }
+            self.global.write(row.address, bytes, writer)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn bulk_commit(&mut self) -> Result {
+        self.each_lane(|this, lane| {
+            this.warp.stores[lane].iter_mut().for_each(Groups::commit);
+            Ok(())
+        })
+    }
+
+    pub(super) fn bulk_wait(&mut self, pending: u32) -> Result {
+        for groups in lanes::each(self.warp.control.active).filter_map(|lane| self.warp.stores[lane]) {
+            groups.wait(pending, &mut self.warp.clock);
+        }
+        Ok(())
+    }
+}
