@@ -1,0 +1,91 @@
+//! Interprets the score program, one operation at a time over a run of scores.
+
+use half::{bf16, f16};
+use pulp::Simd;
+use rapt_core::{DType, Operands, ScoreOp};
+
+use crate::grid::Grid;
+use crate::isa::{Isa, Vector};
+use crate::tensor::{Element, Row, Tensor};
+
+/// A score program and what it reads.
+#[derive(Clone, Copy)]
+pub(crate) struct Interpreter<'a> {
+    pub ops: &'a [ScoreOp],
+    pub tensors: &'a Operands<Tensor<'a>>,
+    pub scale: f64,
+}
+
+impl Interpreter<'_> {
+    /// Replaces the products `q·k`, the first of which is at (sequence, head, query, key), with their scores.
+    ///
+    /// `registers` needs a row for each operation.
+    #[inline(never)]
+    pub fn run<I: Isa>(&self, isa: I, at: [usize; 4], products: &mut [Vector<I>], registers: &mut Grid<Vector<I>>) {
+        isa.enter(
+            #[inline(always)]
+            || {
+                let (simd, len, stride) = (isa.simd(), products.len(), registers.stride);
+                for (step, &op) in self.ops.iter().enumerate() {
+                    let (earlier, results) = registers.vectors.split_at_mut(step * stride);
+                    let (register, results) = (|step: usize| &earlier[step * stride..][..len], &mut results[..len]);
+                    match op {
+                        ScoreOp::Score => {
+                            let scale = isa.splat(saturate(self.scale));
+                            for (result, &product) in results.iter_mut().zip(&*products) {
+                                *result = simd.mul_f32s(product, scale);
+                            }
+                        }
+                        ScoreOp::Load(operand) => load(isa, self.tensors[operand], at, results),
+                        ScoreOp::Add(a, b) => {
+                            for ((result, &a), &b) in results.iter_mut().zip(register(a)).zip(register(b)) {
+                                *result = simd.add_f32s(a, b);
+                            }
+                        }
+                        ScoreOp::Keep { keep, value } => {
+                            for ((result, &keep), &value) in results.iter_mut().zip(register(keep)).zip(register(value))
+                            {
+                                let hidden = simd.equal_f32s(keep, isa.splat(0.0));
+                                *result = simd.select_f32s(hidden, isa.splat(f32::NEG_INFINITY), value);
+                            }
+                        }
+                    }
+                }
+                products.copy_from_slice(&registers[self.ops.len() - 1][..len]);
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn load<I: Isa>(isa: I, tensor: Tensor, [sequence, head, query, key]: [usize; 4], results: &mut [Vector<I>]) {
+    let index = [sequence, head, query];
+    let floats = bytemuck::cast_slice_mut(results);
+    match tensor.dtype() {
+        DType::F16 => load_floats(isa, tensor.row(index), key, results, f16::to_f32),
+        DType::BF16 => load_floats(isa, tensor.row(index), key, results, bf16::to_f32),
+        DType::F32 => tensor.row(index).convert(key, floats, |float: f32| float),
+        DType::F64 => tensor.row(index).convert(key, floats, saturate),
+        DType::Bool => tensor.row(index).convert(key, floats, |byte: u8| byte.into()),
+        DType::I32 => tensor.row(index).convert(key, floats, |integer: i32| integer as f32),
+        DType::I64 => tensor.row(index).convert(key, floats, |integer: i64| integer as f32),
+    }
+}
+
+#[inline(always)]
+fn load_floats<I: Isa, E: Element>(isa: I, row: Row<E>, key: usize, results: &mut [Vector<I>], each: fn(E) -> f32) {
+    for (index, result) in results.iter_mut().enumerate() {
+        let start = key + index * I::LANES;
+        if row.has_run(start..start + I::LANES) {
+            *result = row.floats(isa, start);
+        } else {
+            row.convert(start, crate::isa::lanes_mut(result), each);
+        }
+    }
+}
+
+/// The nearest float32, which is finite if `x` is.
+#[inline(always)]
+fn saturate(x: f64) -> f32 {
+    if x.is_finite() { (x as f32).clamp(f32::MIN, f32::MAX) } else { x as f32 }
+}

@@ -1,0 +1,159 @@
+//! The online softmax of one row, and the exponential it rests on.
+
+use std::f64::consts::LOG2_E;
+
+use bytemuck::{Pod, Zeroable, cast};
+use pulp::Simd;
+
+use crate::isa::{Isa, Vector, lanes, lanes_mut};
+
+/// What a row has gathered from the keys so far.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Normaliser<V> {
+    /// The largest score, in every lane.
+    max: V,
+    /// Lanes that add up to the sum of the weights, in which the largest score weighs 1.
+    sum: V,
+}
+
+// SAFETY: two fields of one type leave no padding, and each is valid for any bits.
+unsafe impl<V: Pod> Pod for Normaliser<V> {}
+// SAFETY: as above.
+unsafe impl<V: Pod> Zeroable for Normaliser<V> {}
+
+/// The softmax of `scale · score`, for a positive scale.
+#[derive(Clone, Copy)]
+pub(crate) struct Softmax<I> {
+    isa: I,
+    scale: f64,
+    /// `scale · log₂e`.
+    rate: f32,
+}
+
+/// Whether [`Softmax`] can apply `scale` itself, which saves a pass over the scores.
+pub(crate) fn can_scale_by(scale: f64) -> bool {
+    scale > 0.0 && ((scale * LOG2_E) as f32).is_normal()
+}
+
+impl<I: Isa> Softmax<I> {
+    pub fn new(isa: I, scale: f64) -> Self {
+        Self { isa, scale, rate: (scale * LOG2_E) as f32 }
+    }
+
+    /// The state of a row that has seen no key.
+    #[inline(always)]
+    pub fn start(self) -> Normaliser<Vector<I>> {
+        Normaliser { max: self.isa.splat(f32::NEG_INFINITY), sum: Zeroable::zeroed() }
+    }
+
+    /// Sets all but the first `visible` scores to −∞.
+    #[inline(always)]
+    pub fn hide(self, scores: &mut [Vector<I>], visible: usize) {
+        const LANE_NUMBERS: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+        let (isa, simd) = (self.isa, self.isa.simd());
+        let mut numbers = Vector::<I>::zeroed();
+        lanes_mut(&mut numbers).copy_from_slice(&LANE_NUMBERS[..I::LANES]);
+        for (index, vector) in scores.iter_mut().enumerate().skip(visible / I::LANES) {
+            let seen = simd.less_than_f32s(numbers, isa.splat(visible.saturating_sub(index * I::LANES) as i32 as f32));
+            *vector = simd.select_f32s(seen, *vector, isa.splat(f32::NEG_INFINITY));
+        }
+    }
+
+    /// The largest of `scores`, in every lane.
+    #[inline(always)]
+    pub fn max(self, scores: &[Vector<I>]) -> Vector<I> {
+        let simd = self.isa.simd();
+        let (pairs, rest) = scores.as_chunks::<2>();
+        let mut max = [rest.first().copied().unwrap_or(self.start().max); 2];
+        for pair in pairs {
+            max = [simd.max_f32s(max[0], pair[0]), simd.max_f32s(max[1], pair[1])];
+        }
+        self.isa.splat(simd.reduce_max_f32s(simd.max_f32s(max[0], max[1])))
+    }
+
+    /// Raises the row's maximum to at least `max`. Returns the factor by which its earlier weights shrink.
+    #[inline(always)]
+    pub fn raise(self, row: &mut Normaliser<Vector<I>>, max: Vector<I>) -> Vector<I> {
+        let simd = self.isa.simd();
+        let max = simd.max_f32s(row.max, max);
+        let carry = self.weight(row.max, self.origin(max));
+        *row = Normaliser { max, sum: simd.mul_f32s(row.sum, carry) };
+        carry
+    }
+
+    /// Turns scores that do not exceed the row's maximum into weights, stored as words for [`Isa::dot_words`].
+    #[inline(always)]
+    pub fn weigh(self, row: &mut Normaliser<Vector<I>>, scores: &mut [Vector<I>]) {
+        let (isa, simd) = (self.isa, self.isa.simd());
+        let (origin, zero) = (self.origin(row.max), Vector::<I>::zeroed());
+        let mut sum = zero;
+        for pair in 0..scores.len().div_ceil(2) {
+            let has_second = 2 * pair + 1 < scores.len();
+            let first = self.weight(scores[2 * pair], origin);
+            let second = if has_second { self.weight(scores[2 * pair + 1], origin) } else { zero };
+            sum = simd.add_f32s(sum, simd.add_f32s(first, second));
+            if I::PAIRS {
+                scores[pair] = isa.narrow_bf16(first, second);
+            } else {
+                scores[2 * pair] = first;
+                if has_second {
+                    scores[2 * pair + 1] = second;
+                }
+            }
+        }
+        row.sum = simd.add_f32s(row.sum, sum);
+    }
+
+    /// Adds the keys of `other` to `row`. Returns the factors by which the weights of each shrink.
+    #[inline(always)]
+    pub fn merge(self, row: &mut Normaliser<Vector<I>>, mut other: Normaliser<Vector<I>>) -> [Vector<I>; 2] {
+        let carries = [self.raise(row, other.max), self.raise(&mut other, row.max)];
+        row.sum = self.isa.simd().add_f32s(row.sum, other.sum);
+        carries
+    }
+
+    /// The sum of the row's weights, which is zero only if it saw no key.
+    #[inline(always)]
+    pub fn total(self, row: &Normaliser<Vector<I>>) -> f32 {
+        self.isa.simd().reduce_sum_f32s(row.sum)
+    }
+
+    #[inline(always)]
+    pub fn lse(self, row: &Normaliser<Vector<I>>) -> f32 {
+        (f64::from(lanes::<f32>(&row.max)[0]) * self.scale + f64::from(self.total(row)).ln()) as f32
+    }
+
+    /// The score that weighs 1. It is finite even if every key is hidden, as −∞ − −∞ would be NaN.
+    #[inline(always)]
+    fn origin(self, max: Vector<I>) -> Vector<I> {
+        self.isa.simd().max_f32s(max, self.isa.splat(f32::MIN))
+    }
+
+    /// Subtracting before scaling keeps huge scores exact, and the lowest float from overflowing.
+    #[inline(always)]
+    fn weight(self, score: Vector<I>, origin: Vector<I>) -> Vector<I> {
+        exp2(self.isa, self.isa.simd().sub_f32s(score, origin), self.isa.splat(self.rate))
+    }
+}
+
+/// `2^(x·rate)` for `x·rate ≤ 0`. It is exactly 1 at 0, keeps NaN, and gives 0 in place of slow subnormal results.
+#[inline(always)]
+fn exp2<I: Isa>(isa: I, x: Vector<I>, rate: Vector<I>) -> Vector<I> {
+    /// Adding this rounds to an integer, and leaves that integer's biased exponent in the lowest bits.
+    const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
+    const LOWEST_EXPONENT: f32 = -125.0;
+    /// The minimax polynomial for `2^f` on [−½, ½] whose constant term is 1, highest power first.
+    const COEFFICIENTS: [f32; 6] = [1.3264727e-3, 9.671513e-3, 5.5507336e-2, 2.4022242e-1, 6.93147e-1, 1.0];
+
+    let simd = isa.simd();
+    let rounded = isa.mul_add(x, rate, isa.splat(ROUNDER));
+    let fraction = isa.mul_add(x, rate, simd.sub_f32s(isa.splat(ROUNDER), rounded));
+    let mut polynomial = isa.splat(COEFFICIENTS[0]);
+    for &coefficient in &COEFFICIENTS[1..] {
+        polynomial = isa.mul_add(polynomial, fraction, isa.splat(coefficient));
+    }
+    let power = cast(simd.wrapping_dyn_shl_u32s(cast(rounded), simd.splat_u32s(23)));
+    let underflows = simd.less_than_f32s(rounded, isa.splat(ROUNDER + LOWEST_EXPONENT));
+    simd.select_f32s(underflows, Zeroable::zeroed(), simd.mul_f32s(polynomial, power))
+}
