@@ -44,13 +44,13 @@ pub fn rows(map: &TensorMap, corner: Coordinates) -> impl Iterator<Item = Row> {
     let count: u64 = map.tile[1..].iter().map(|&size| u64::from(size)).product();
     (0..count).map(move |mut index| {
         let mut address = map.address.wrapping_add_signed(left * element + start);
-        for axis in 1..5 {
+        for (axis, stride) in (1..).zip(map.strides) {
             let size = u64::from(map.tile[axis]);
             let position = (index % size).wrapping_add_signed(corner[axis].into());
             if position >= map.shape[axis] {
                 return Row { inside: 0..0, address };
             }
-            address = address.wrapping_add(position.wrapping_mul(map.strides[axis - 1]));
+            address = address.wrapping_add(position.wrapping_mul(stride));
             index /= size;
         }
         Row { inside: start as usize..end as usize, address }
