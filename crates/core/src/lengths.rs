@@ -1,7 +1,7 @@
-//! Checks the values of lengths that the host can read. A GPU clamps them instead.
+//! What follows from the values of lengths, where the host can read them. A GPU clamps bad ones instead.
 
 use crate::ensure;
-use crate::{Addresses, DType, Operand, Problem, Result, Sequences, Storage};
+use crate::{Addresses, Operand, Problem, Result, Sequences, Storage};
 
 impl Problem {
     /// Checks that every sequence lies inside its tensor, and that the mask and the bias cover it.
@@ -9,17 +9,8 @@ impl Problem {
     /// # Safety
     /// The address of each length operand is that of host memory which holds it.
     pub unsafe fn check_lengths(&self, addresses: &Addresses) -> Result<()> {
-        let read = |operand, entry| {
-            let view = &self.views[operand];
-            let (first, offset) = (addresses[operand], view.offset([0, 0, 0, entry]));
-            // SAFETY: validation gave the operand an entry for each sequence, and the caller vouches for its memory.
-            unsafe {
-                match view.dtype {
-                    DType::I32 => (first as *const i32).offset(offset).read_unaligned().into(),
-                    _ => (first as *const i64).offset(offset).read_unaligned(),
-                }
-            }
-        };
+        // SAFETY: validation gave each operand an entry for every sequence, and the caller vouches for its memory.
+        let read = |operand, entry| unsafe { self.length(addresses, operand, entry) };
         for (sequences, tensor, axis) in [(&self.queries, Operand::Q, 2), (&self.keys, Operand::K, 3)] {
             if sequences.is_dense() {
                 continue;
@@ -31,6 +22,29 @@ impl Problem {
             }
         }
         Ok(())
+    }
+
+    /// The multiplications and additions in the two matrix products, counting only keys that are visible by position.
+    ///
+    /// # Safety
+    /// As for [`Problem::check_lengths`].
+    pub unsafe fn flops(&self, addresses: &Addresses) -> f64 {
+        // SAFETY: as in `check_lengths`.
+        let read = |operand, entry| unsafe { self.length(addresses, operand, entry as usize) };
+        let pairs = |b| {
+            let queries = self.queries.span(b, self.query_slots() as i64, read).len;
+            let keys = self.keys.span(b, self.key_slots() as i64, read).len;
+            (0..queries).map(|query| self.visibility.key_end(query, queries, keys)).sum::<i64>() as f64
+        };
+        let per_pair = 2 * self.heads() * (self.qk_width() + self.v_width());
+        (0..self.batch as i64).map(pairs).fold(0.0, |sum, pairs| sum + pairs) * per_pair as f64
+    }
+
+    /// # Safety
+    /// The operand is host memory, and has this entry.
+    unsafe fn length(&self, addresses: &Addresses, operand: Operand, entry: usize) -> i64 {
+        // SAFETY: the caller vouches for the entry. Going through a float only rounds values far past any limit.
+        unsafe { self.views[operand].read(addresses[operand], [0, 0, 0, entry]) as i64 }
     }
 
     fn check_covered(&self, b: usize, len: usize, axis: usize) -> Result<()> {

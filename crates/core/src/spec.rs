@@ -1,5 +1,6 @@
 //! A tensor as its owner describes it.
 
+use std::fmt;
 use std::ops::Range;
 
 use crate::ensure;
@@ -73,6 +74,11 @@ impl TensorSpec {
         Self { aligned: address.is_multiple_of(Self::ALIGNMENT), ..self }
     }
 
+    /// The same tensor, at an address that need not be aligned.
+    pub fn unaligned(self) -> Self {
+        Self { aligned: false, ..self }
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype
@@ -116,5 +122,17 @@ impl TensorSpec {
     /// Adds leading axes of size 1, as broadcasting does.
     pub(crate) fn broadcast_view(&self) -> View {
         self.view([0, 1, 2, 3].map(|axis| (axis + usize::from(self.rank)).checked_sub(MAX_RANK)))
+    }
+}
+
+impl fmt::Display for TensorSpec {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {:?} with strides {:?}", self.dtype, self.shape(), self.strides())
+    }
+}
+
+impl fmt::Display for Operand {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
     }
 }

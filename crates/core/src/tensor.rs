@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use half::{bf16, f16};
+
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
@@ -74,6 +76,34 @@ impl View {
     /// How many elements past the first one the element at `index` lies.
     pub fn offset(&self, index: [usize; 4]) -> isize {
         index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum()
+    }
+
+    /// Every index, in row-major order.
+    pub fn indices(&self) -> impl Iterator<Item = [usize; 4]> + use<> {
+        let [_, heads, rows, columns] = self.shape;
+        (0..self.shape.iter().product()).map(move |n: usize| {
+            [n / (heads * rows * columns), n / (rows * columns) % heads, n / columns % rows, n % columns]
+        })
+    }
+
+    /// The element at `index` of a host tensor, as a float.
+    ///
+    /// # Safety
+    /// `address` is that of the first element of a readable tensor with this view, and `index` is inside it.
+    pub unsafe fn read(&self, address: u64, index: [usize; 4]) -> f64 {
+        // SAFETY: the caller vouches for the element, and each arm reads it at its own size.
+        unsafe {
+            let element = (address as *const u8).offset(self.offset(index) * self.dtype.bytes() as isize);
+            match self.dtype {
+                DType::F16 => element.cast::<f16>().read_unaligned().into(),
+                DType::BF16 => element.cast::<bf16>().read_unaligned().into(),
+                DType::F32 => element.cast::<f32>().read_unaligned().into(),
+                DType::F64 => element.cast::<f64>().read_unaligned(),
+                DType::Bool => element.read().into(),
+                DType::I32 => element.cast::<i32>().read_unaligned().into(),
+                DType::I64 => element.cast::<i64>().read_unaligned() as f64,
+            }
+        }
     }
 
     /// The bytes from the lowest element to the highest, counted from the first element.

@@ -1,1 +1,46 @@
-//! Exact fused attention for NVIDIA GPUs and CPUs.
+//! Exact fused attention, `softmax(scale·QKᵀ + bias)·V`, for NVIDIA GPUs and CPUs.
+//!
+//! An [`Attention`] holds the options. Planning it for a [`Device`] validates the tensors and compiles a kernel, and
+//! the [`Plan`] then runs any number of times.
+//!
+//! ```
+//! use rapt_attn::{Attention, Device, Tensor, TensorMut, Tensors};
+//!
+//! // One sequence of two tokens, with one head of width 2.
+//! let shape = [1, 2, 1, 2];
+//! let (q, k, v) = ([0.0_f32; 4], [1.0_f32; 4], [1.0_f32, 2.0, 3.0, 4.0]);
+//! let mut out = [0.0_f32; 4];
+//!
+//! let [q, k, v] = [&q, &k, &v].map(|data| Tensor::new(data, &shape));
+//! let mut tensors = Tensors::new(q, k, v, TensorMut::new(&mut out, &shape));
+//! let plan = Attention::new().causal(true).plan(&Device::cpu(), &tensors)?;
+//! plan.run(&mut tensors)?;
+//!
+//! assert_eq!(out, [1.0, 2.0, 2.0, 3.0]);
+//! # Ok::<(), rapt_attn::Error>(())
+//! ```
+//!
+//! Tensors that already live on a GPU take [`Attention::plan_raw`] and [`Plan::run_raw`].
+
+mod accuracy;
+mod attention;
+mod device;
+mod guard;
+mod plan;
+mod staging;
+mod tensors;
+
+pub use accuracy::Accuracy;
+pub use attention::Attention;
+pub use device::Device;
+pub use half::{bf16, f16};
+pub use plan::Plan;
+pub use rapt_core::{Addresses, Align, DType, Error, Layout, Operand, Operands, Options, Problem, Result, TensorSpec};
+pub use rapt_cuda::{Gpu, Stream, driver_version};
+pub use staging::Staged;
+pub use tensors::{Element, Tensor, TensorMut, Tensors};
+
+/// What the CPU back end runs on.
+pub mod cpu {
+    pub use rapt_cpu::{instruction_set, set_threads, threads};
+}

@@ -1,0 +1,58 @@
+//! The options of a call.
+
+use crate::{Align, Device, Layout, Operands, Options, Plan, Problem, Result, TensorSpec, Tensors};
+
+/// An attention operation, apart from its tensors.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[must_use]
+pub struct Attention(Options);
+
+impl Attention {
+    /// Full attention over `[B, S, H, D]` tensors, scaled by `1/√D`.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the order of the axes of q, k, v and out.
+    pub fn layout(self, layout: Layout) -> Self {
+        Self(Options { layout, ..self.0 })
+    }
+
+    /// Sets what `q·k` is multiplied by.
+    pub fn scale(self, scale: f64) -> Self {
+        Self(Options { scale: Some(scale), ..self.0 })
+    }
+
+    /// Hides the keys past each sequence's diagonal.
+    pub fn causal(self, causal: bool) -> Self {
+        Self(Options { causal, ..self.0 })
+    }
+
+    /// Sets where the diagonal lies in a sequence with more keys than queries, or fewer.
+    pub fn align(self, align: Align) -> Self {
+        Self(Options { align, ..self.0 })
+    }
+
+    /// Validates host tensors, and plans for any others with the same types, shapes and strides.
+    pub fn plan(&self, device: &Device, tensors: &Tensors) -> Result<Plan> {
+        let specs = tensors.specs()?;
+        // The CPU uses slices where they lie, and the next run's may be aligned differently.
+        self.plan_raw(device, &if device.gpu().is_some() { specs } else { specs.map(|_, spec| spec.unaligned()) })
+    }
+
+    /// Validates and plans a call from the descriptions of its tensors, for [`Plan::run_raw`].
+    pub fn plan_raw(&self, device: &Device, specs: &Operands<TensorSpec>) -> Result<Plan> {
+        Plan::new(device, Problem::new(&self.0, specs)?, specs)
+    }
+
+    /// The PTX of the kernel that an H100 would run for these tensors. It needs no GPU.
+    pub fn ptx(&self, specs: &Operands<TensorSpec>) -> Result<String> {
+        rapt_cuda::ptx(&Problem::new(&self.0, specs)?)
+    }
+}
+
+impl From<Options> for Attention {
+    fn from(options: Options) -> Self {
+        Self(options)
+    }
+}

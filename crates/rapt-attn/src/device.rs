@@ -1,0 +1,73 @@
+//! Where a plan runs.
+
+use std::fmt;
+
+use crate::{Gpu, Result};
+
+/// The CPU, or a GPU. Clones share their compiled kernels.
+#[derive(Clone)]
+pub struct Device(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Cpu,
+    Cuda(usize, Gpu),
+    #[cfg(feature = "simulator")]
+    Simulator(u64, Gpu),
+}
+
+impl Device {
+    /// This machine's processor.
+    pub fn cpu() -> Self {
+        Self(Kind::Cpu)
+    }
+
+    /// The NVIDIA GPU with this ordinal, in the primary context that frameworks also use.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Ok(Self(Kind::Cuda(ordinal, Gpu::open(ordinal)?)))
+    }
+
+    /// The first GPU if there is one, and the CPU otherwise.
+    ///
+    /// Planning a call that the GPU has no kernel for gives [`Error::Unsupported`](crate::Error::Unsupported).
+    pub fn best() -> Self {
+        Self::cuda(0).unwrap_or_else(|_| Self::cpu())
+    }
+
+    /// A new simulated GPU, which orders asynchronous work by `seed` and reports kernels' faults as errors.
+    #[cfg(feature = "simulator")]
+    pub fn simulator(seed: u64) -> Self {
+        Self(Kind::Simulator(seed, Gpu::new(std::sync::Arc::new(rapt_sim::Simulator::new(seed)))))
+    }
+
+    /// The GPU, real or simulated; `None` for the CPU.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        match &self.0 {
+            Kind::Cpu => None,
+            Kind::Cuda(_, gpu) => Some(gpu),
+            #[cfg(feature = "simulator")]
+            Kind::Simulator(_, gpu) => Some(gpu),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.0 {
+            Kind::Cpu => write!(f, "cpu ({}, {} threads)", rapt_cpu::instruction_set(), rapt_cpu::threads()),
+            Kind::Cuda(ordinal, gpu) => {
+                let properties = gpu.device().properties();
+                let (major, minor) = properties.capability;
+                write!(f, "cuda:{ordinal} ({}, sm_{major}{minor}, {} SMs)", properties.name, properties.multiprocessors)
+            }
+            #[cfg(feature = "simulator")]
+            Kind::Simulator(seed, _) => write!(f, "simulator (seed {seed})"),
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,100 @@
+//! What a plan checks about addresses before each run.
+
+use std::ops::Range;
+
+use rapt_core::ensure;
+
+use crate::{Addresses, DType, Operand, Operands, Result, TensorSpec};
+
+/// The memory that one operand takes, relative to its first element.
+pub(crate) struct Footprint {
+    pub(crate) operand: Operand,
+    pub(crate) aligned: bool,
+    dtype: DType,
+    bytes: Range<isize>,
+}
+
+impl Footprint {
+    pub(crate) fn is_output(&self) -> bool {
+        matches!(self.operand, Operand::Out | Operand::Lse)
+    }
+
+    pub(crate) fn at(&self, address: u64) -> Range<u64> {
+        address.wrapping_add_signed(self.bytes.start as i64)..address.wrapping_add_signed(self.bytes.end as i64)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+}
+
+/// The footprints of a plan's operands, worked out once so that a run only compares integers.
+pub(crate) struct Guard(Vec<Footprint>);
+
+impl Guard {
+    pub(crate) fn new(specs: &Operands<TensorSpec>) -> Self {
+        let footprint = |(operand, spec): (Operand, &TensorSpec)| Footprint {
+            operand,
+            aligned: spec.aligned(),
+            dtype: spec.dtype(),
+            bytes: spec.byte_range(),
+        };
+        Self(specs.iter().map(footprint).collect())
+    }
+
+    pub(crate) fn footprints(&self) -> &[Footprint] {
+        &self.0
+    }
+
+    /// Checks that the addresses are those of the plan's operands, suit their types, and keep outputs apart.
+    pub(crate) fn check(&self, addresses: &Addresses) -> Result<()> {
+        for footprint in &self.0 {
+            ensure!(
+                addresses.get(footprint.operand).is_some(),
+                "{} is in the plan, but was not given",
+                footprint.operand
+            );
+        }
+        ensure!(
+            addresses.iter().count() == self.0.len(),
+            "operands were given that the plan does not have; it takes only {}",
+            self.0.iter().map(|footprint| footprint.operand.name()).collect::<Vec<_>>().join(", ")
+        );
+        for &Footprint { operand, dtype, .. } in self.occupied() {
+            let (address, bytes) = (addresses[operand], dtype.bytes() as u64);
+            ensure!(
+                address != 0 && address & (bytes - 1) == 0,
+                "{operand} is at address {address:#x}, but {dtype} needs a non-zero multiple of {bytes}"
+            );
+        }
+        for output in self.occupied().filter(|footprint| footprint.is_output()) {
+            let written = output.at(addresses[output.operand]);
+            for other in self.occupied().filter(|other| other.operand != output.operand) {
+                let used = other.at(addresses[other.operand]);
+                ensure!(
+                    written.end <= used.start || used.end <= written.start,
+                    "{} overlaps {}; an output needs a range of addresses to itself",
+                    output.operand,
+                    other.operand
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that what was planned as aligned still is. The addresses have passed [`Guard::check`].
+    pub(crate) fn check_alignment(&self, addresses: &Addresses) -> Result<()> {
+        for &Footprint { operand, .. } in self.occupied().filter(|footprint| footprint.aligned) {
+            let (address, alignment) = (addresses[operand], TensorSpec::ALIGNMENT);
+            ensure!(
+                address.is_multiple_of(alignment),
+                "{operand} is at address {address:#x}, but was planned at a multiple of {alignment}; plan again"
+            );
+        }
+        Ok(())
+    }
+
+    fn occupied(&self) -> impl Iterator<Item = &Footprint> {
+        self.0.iter().filter(|footprint| !footprint.is_empty())
+    }
+}

@@ -1,0 +1,161 @@
+//! A call that is ready to run.
+
+use std::fmt;
+
+use rapt_core::ensure;
+
+use crate::guard::Guard;
+use crate::{Accuracy, Addresses, Device, Operand, Operands, Problem, Result, Staged, Stream, TensorSpec, Tensors};
+
+/// A validated call, with its kernel chosen and compiled. `Display` says in one line what was chosen.
+///
+/// A plan holds no state between runs, so threads may share it.
+pub struct Plan {
+    device: Device,
+    problem: Problem,
+    specs: Operands<TensorSpec>,
+    pub(crate) guard: Guard,
+    kernel: Kernel,
+}
+
+enum Kernel {
+    Cpu(Box<rapt_cpu::Forward>),
+    Gpu(Box<rapt_cuda::Forward>),
+}
+
+impl Plan {
+    /// What the address of a workspace has to be a multiple of.
+    pub const WORKSPACE_ALIGNMENT: u64 = 256;
+
+    pub(crate) fn new(device: &Device, problem: Problem, specs: &Operands<TensorSpec>) -> Result<Self> {
+        let kernel = match device.gpu() {
+            None => Kernel::Cpu(Box::new(rapt_cpu::Forward::new(&problem))),
+            Some(gpu) => Kernel::Gpu(Box::new(rapt_cuda::Forward::new(gpu, &problem)?)),
+        };
+        Ok(Self { device: device.clone(), problem, specs: *specs, guard: Guard::new(specs), kernel })
+    }
+
+    /// Where the plan runs.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// What the plan computes.
+    pub fn problem(&self) -> &Problem {
+        &self.problem
+    }
+
+    /// How much device scratch [`Plan::run_raw`] needs; usually none.
+    pub fn workspace_bytes(&self) -> usize {
+        match &self.kernel {
+            Kernel::Cpu(_) => 0,
+            Kernel::Gpu(forward) => forward.workspace_bytes(),
+        }
+    }
+
+    /// Runs on host tensors and waits for the result. For a GPU, they are copied there and back.
+    pub fn run(&self, tensors: &mut Tensors) -> Result<()> {
+        self.stage(tensors)?.run_once()
+    }
+
+    /// Makes host tensors available to the device, to run on them repeatedly.
+    pub fn stage<'a>(&'a self, tensors: &'a mut Tensors) -> Result<Staged<'a>> {
+        let addresses = self.admit(tensors)?;
+        // SAFETY: `admit` matched the tensors to the plan, and they stay exclusively borrowed for `'a`.
+        unsafe { self.stage_raw(&addresses) }
+    }
+
+    /// Compares the outputs that a run left in `tensors` with plain attention in float64, which is slow.
+    pub fn check(&self, tensors: &Tensors) -> Result<Accuracy> {
+        let addresses = self.admit(tensors)?;
+        // SAFETY: `admit` matched the borrowed tensors to the problem.
+        Ok(unsafe { Accuracy::measure(&self.problem, &addresses) })
+    }
+
+    /// The multiplications and additions in the two matrix products, counting only keys that are visible by position.
+    pub fn flops(&self, tensors: &Tensors) -> Result<f64> {
+        let addresses = self.admit(tensors)?;
+        // SAFETY: `admit` matched the borrowed tensors to the problem.
+        Ok(unsafe { self.problem.flops(&addresses) })
+    }
+
+    /// Runs on memory that belongs to the plan's device.
+    ///
+    /// On a GPU, this queues work on `stream` without allocating or waiting, and lengths that point outside their
+    /// tensor are clamped. On the CPU, it returns with the result, refuses such lengths, and ignores `workspace` and
+    /// `stream`. Both refuse addresses that are less aligned than planned, and outputs that overlap another operand.
+    ///
+    /// # Safety
+    /// Each address is that of a tensor on the plan's device, laid out as planned, and `workspace` that of
+    /// [`Plan::workspace_bytes`] bytes there. `stream` belongs to the device. Until the work ends, all stay valid,
+    /// nothing else writes them, and nothing else reads the outputs or the workspace.
+    pub unsafe fn run_raw(&self, addresses: &Addresses, workspace: u64, stream: Stream) -> Result<()> {
+        self.guard.check(addresses)?;
+        self.guard.check_alignment(addresses)?;
+        match &self.kernel {
+            // SAFETY: the caller vouches for the addresses, which are the host's.
+            Kernel::Cpu(forward) => unsafe { self.problem.check_lengths(addresses).map(|()| forward.run(addresses)) },
+            Kernel::Gpu(forward) => {
+                let (bytes, alignment) = (forward.workspace_bytes(), Self::WORKSPACE_ALIGNMENT);
+                ensure!(
+                    bytes == 0 || (workspace != 0 && workspace.is_multiple_of(alignment)),
+                    "workspace is at address {workspace:#x}, but the plan needs {bytes} bytes at a multiple of {alignment}"
+                );
+                // SAFETY: the caller vouches for the addresses, the workspace and the stream.
+                unsafe { forward.run(addresses, workspace, stream) }
+            }
+        }
+    }
+
+    /// [`Plan::run`], for host tensors known only by their addresses.
+    ///
+    /// # Safety
+    /// As for [`Plan::stage_raw`], until this returns.
+    pub unsafe fn run_host(&self, addresses: &Addresses) -> Result<()> {
+        self.guard.check(addresses)?;
+        // SAFETY: the caller vouches for the addresses.
+        unsafe {
+            self.problem.check_lengths(addresses)?;
+            self.stage_raw(addresses)?.run_once()
+        }
+    }
+
+    /// [`Plan::stage`], for host tensors known only by their addresses. The lengths' values are not checked here.
+    ///
+    /// # Safety
+    /// Each address is that of a host tensor laid out as planned. While the result lives, all bytes from each tensor's
+    /// lowest element to its highest stay valid and nothing else writes them, or reads those of an output.
+    pub unsafe fn stage_raw(&self, addresses: &Addresses) -> Result<Staged<'_>> {
+        self.guard.check(addresses)?;
+        // SAFETY: the caller vouches for the addresses.
+        unsafe { Staged::new(self, addresses) }
+    }
+
+    /// The tensors' addresses, if they are what was planned for and their lengths are sound.
+    fn admit(&self, tensors: &Tensors) -> Result<Addresses> {
+        let (specs, addresses) = (tensors.specs()?, tensors.addresses());
+        for operand in Operand::ALL {
+            let [given, planned] = [&specs, &self.specs].map(|specs| specs.get(operand).map(|spec| spec.unaligned()));
+            let describe = |spec: Option<TensorSpec>| spec.map_or("absent".to_owned(), |spec| spec.to_string());
+            ensure!(given == planned, "{operand} is {}, but in the plan it is {}", describe(given), describe(planned));
+        }
+        // SAFETY: `specs` found each tensor inside its slice, and they are the problem's.
+        unsafe { self.problem.check_lengths(&addresses)? };
+        Ok(addresses)
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.kernel {
+            Kernel::Cpu(forward) => forward.fmt(f),
+            Kernel::Gpu(forward) => forward.fmt(f),
+        }
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Plan({self})")
+    }
+}

@@ -1,0 +1,118 @@
+//! Brings host tensors to a plan's device, and the results back.
+
+use std::slice;
+
+use rapt_cuda::DeviceError;
+
+use crate::guard::Footprint;
+use crate::{Addresses, Error, Plan, Result, Stream, TensorSpec};
+
+/// Host tensors that a plan's device can reach: copies on a GPU, the tensors themselves on the CPU.
+///
+/// ```
+/// # use rapt_attn::{Attention, Device, Tensor, TensorMut, Tensors};
+/// # let (x, mut out, shape) = ([1.0_f32; 64], [0.0_f32; 64], [1, 8, 1, 8]);
+/// # let x = Tensor::new(&x, &shape);
+/// # let mut tensors = Tensors::new(x.clone(), x.clone(), x, TensorMut::new(&mut out, &shape));
+/// # let plan = Attention::new().plan(&Device::cpu(), &tensors)?;
+/// let mut staged = plan.stage(&mut tensors)?;
+/// let start = std::time::Instant::now();
+/// for _ in 0..10 {
+///     staged.run()?;
+/// }
+/// staged.wait()?;
+/// println!("{:?} a call", start.elapsed() / 10);
+/// staged.finish()?;
+/// # assert_eq!(out, [1.0; 64]);
+/// # Ok::<(), rapt_attn::Error>(())
+/// ```
+pub struct Staged<'a> {
+    plan: &'a Plan,
+    gpu: Option<&'a dyn rapt_cuda::Device>,
+    host: Addresses,
+    placed: Addresses,
+    workspace: u64,
+    allocations: Vec<u64>,
+}
+
+impl<'a> Staged<'a> {
+    /// # Safety
+    /// As for [`Plan::stage_raw`].
+    pub(crate) unsafe fn new(plan: &'a Plan, host: &Addresses) -> Result<Self> {
+        let gpu = plan.device().gpu().map(|gpu| gpu.device());
+        let mut staged = Self { plan, gpu, host: *host, placed: *host, workspace: 0, allocations: Vec::new() };
+        let Some(gpu) = gpu else { return Ok(staged) };
+
+        // Outputs go up too, so that the gaps between their elements come back unchanged.
+        for footprint in plan.guard.footprints() {
+            let first = host[footprint.operand];
+            let range = footprint.at(first);
+            let (before, bytes) = (first - range.start, (range.end - range.start) as usize);
+            let residue = if footprint.aligned { 0 } else { first };
+            let padding = residue.wrapping_sub(before) % TensorSpec::ALIGNMENT;
+            let start = staged.allocate(gpu, padding as usize + bytes)? + padding;
+            staged.placed.set(footprint.operand, start + before);
+            if bytes > 0 {
+                // SAFETY: the caller vouches for the host's bytes, and the device's were just allocated.
+                unsafe { gpu.upload(start, slice::from_raw_parts(range.start as *const u8, bytes)) }.map_err(failed)?;
+            }
+        }
+        if plan.workspace_bytes() > 0 {
+            staged.workspace = staged.allocate(gpu, plan.workspace_bytes())?;
+        }
+        Ok(staged)
+    }
+
+    /// Starts one run. A GPU may still be working when this returns.
+    pub fn run(&mut self) -> Result<()> {
+        // SAFETY: `new` placed every operand and the workspace on the device, and `drop` waits before freeing them.
+        unsafe { self.plan.run_raw(&self.placed, self.workspace, Stream::default()) }
+    }
+
+    /// Waits for the runs started so far.
+    pub fn wait(&self) -> Result<()> {
+        self.gpu.map_or(Ok(()), |gpu| gpu.synchronize().map_err(failed))
+    }
+
+    /// Waits for the runs started so far, and leaves their results in the host's outputs.
+    pub fn finish(self) -> Result<()> {
+        self.wait()?;
+        let mut outputs = self.plan.guard.footprints().iter().filter(|footprint| footprint.is_output());
+        self.gpu.map_or(Ok(()), |gpu| outputs.try_for_each(|output| self.download(gpu, output)))
+    }
+
+    pub(crate) fn run_once(mut self) -> Result<()> {
+        self.run()?;
+        self.finish()
+    }
+
+    fn allocate(&mut self, gpu: &dyn rapt_cuda::Device, bytes: usize) -> Result<u64> {
+        gpu.allocate(bytes.max(1)).inspect(|&address| self.allocations.push(address)).map_err(failed)
+    }
+
+    fn download(&self, gpu: &dyn rapt_cuda::Device, output: &Footprint) -> Result<()> {
+        let [to, from] = [&self.host, &self.placed].map(|addresses| output.at(addresses[output.operand]));
+        if to.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the caller of `new` lent these host bytes exclusively, and the device's are this value's own.
+        unsafe {
+            gpu.download(slice::from_raw_parts_mut(to.start as *mut u8, (to.end - to.start) as usize), from.start)
+        }
+        .map_err(failed)
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        let Some(gpu) = self.gpu else { return };
+        // A device that has failed runs nothing more, so its memory is as safe to free.
+        let _ = gpu.synchronize();
+        // SAFETY: the addresses came from `allocate`, and the work that used them has ended.
+        self.allocations.iter().for_each(|&address| unsafe { gpu.free(address) });
+    }
+}
+
+fn failed(error: DeviceError) -> Error {
+    Error::Device(error.0)
+}
