@@ -1,1 +1,48 @@
-//! Python bindings for Rapt.
+//! `rapt_attn._native`: reads tensors through DLPack, finds a plan and runs it. `_native.pyi` describes the module.
+
+mod arguments;
+mod call;
+mod error;
+mod framework;
+mod plans;
+mod tensor;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    use pyo3::prelude::*;
+    use pyo3::types::{PyList, PyTuple};
+
+    use crate::arguments::Arguments;
+    use crate::call::{Call, OPERANDS};
+    use crate::framework::Framework;
+    use crate::plans;
+
+    #[pymodule_init]
+    fn init(module: &Bound<PyModule>) -> PyResult<()> {
+        module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        module.add("OPERANDS", PyTuple::new(module.py(), OPERANDS.map(|operand| operand.name()))?)
+    }
+
+    #[pyfunction]
+    fn attention<'py>(
+        framework: Bound<'py, PyAny>,
+        tensors: &Bound<'py, PyList>,
+        options: &Bound<'py, PyTuple>,
+        out_dtype: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let framework = Framework(framework);
+        let arguments = Arguments::read(&framework, options, out_dtype)?;
+        Call::run(&framework, tensors, &arguments)
+    }
+
+    #[pyfunction]
+    fn last_plan() -> Option<String> {
+        plans::latest().map(|plan| plan.to_string())
+    }
+
+    #[cfg(feature = "simulator")]
+    #[pyfunction]
+    fn use_simulator(enabled: bool) {
+        plans::serve_host_with(enabled.then(|| rapt_attn::Device::simulator(0)));
+    }
+}

@@ -1,0 +1,63 @@
+//! Reads the arguments that are not tensors.
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyString, PyTuple};
+use rapt_attn::{DType, Error, Options};
+
+use crate::error::raise;
+use crate::framework::Framework;
+
+pub struct Arguments {
+    pub options: Options,
+    pub return_lse: bool,
+    pub out_dtype: Option<DType>,
+}
+
+impl Arguments {
+    pub fn read<'py>(
+        framework: &Framework<'py>,
+        options: &Bound<'py, PyTuple>,
+        out_dtype: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Self> {
+        let [layout, scale, causal, align, return_lse]: [Bound<PyAny>; 5] = options.extract()?;
+        Ok(Self {
+            options: Options {
+                layout: choice("layout", &layout)?,
+                scale: optional_number("scale", &scale)?,
+                causal: flag("causal", &causal)?,
+                align: choice("align", &align)?,
+            },
+            return_lse: flag("return_lse", &return_lse)?,
+            out_dtype: out_dtype.map(|dtype| float_dtype(framework, "out_dtype", dtype)).transpose()?,
+        })
+    }
+}
+
+fn choice<T: std::str::FromStr<Err = Error>>(name: &str, value: &Bound<PyAny>) -> PyResult<T> {
+    value.cast::<PyString>().map_err(|_| wrong_type(name, "a str", value))?.to_str()?.parse().map_err(raise)
+}
+
+fn flag(name: &str, value: &Bound<PyAny>) -> PyResult<bool> {
+    value.extract().map_err(|_| wrong_type(name, "a bool", value))
+}
+
+/// Refuses tensors, which convert to floats by stalling their device and dropping their gradient.
+fn optional_number(name: &str, value: &Bound<PyAny>) -> PyResult<Option<f64>> {
+    let is_real = || value.is_instance(&value.py().import("numbers")?.getattr("Real")?);
+    if value.is_none() || value.is_instance_of::<PyFloat>() || is_real()? {
+        return value.extract();
+    }
+    Err(wrong_type(name, "a float or None", value))
+}
+
+fn float_dtype<'py>(framework: &Framework<'py>, name: &str, value: &Bound<'py, PyAny>) -> PyResult<DType> {
+    let found = framework.dtype_name(value)?.ok_or_else(|| wrong_type(name, "a dtype of q's library", value))?;
+    let dtype = [DType::F32, DType::BF16, DType::F16].into_iter().find(|dtype| dtype.to_string() == found);
+    dtype.ok_or_else(|| PyValueError::new_err(format!("{name} is {found}, but must be float32 or the same as q's")))
+}
+
+fn wrong_type(name: &str, accepted: &str, value: &Bound<PyAny>) -> PyErr {
+    let found = value.get_type().name().map(|name| name.to_string()).unwrap_or_default();
+    PyTypeError::new_err(format!("{name} must be {accepted}, not {found}"))
+}

@@ -1,0 +1,102 @@
+"""Rapt as an attention implementation of Hugging Face transformers."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from ._attention import attention
+from ._spans import attach_spans, spans_of
+
+# Keywords that would change the result. Models also pass on many that have nothing to do with attention.
+_NOT_BUILT = ("softcap", "s_aux", "sinks", "indices", "block_indices", "head_mask", "cache", "block_table")
+
+
+def register() -> None:
+    AttentionInterface.register("rapt", attention_forward)
+    AttentionMaskInterface.register("rapt", make_mask)
+
+
+def make_mask(*, config: object = None, **arguments: Any) -> Tensor | None:
+    """Makes the boolean mask that sdpa would get, since some models go on to slice or combine it."""
+    _require_attention_interface(config)
+    if torch.compiler.is_compiling():
+        return sdpa_mask(**arguments)
+    # Only a tensor made outside inference mode records that it has been overwritten.
+    with torch.inference_mode(False):
+        mask = sdpa_mask(**arguments)
+    if mask is not None:
+        attach_spans(mask)
+    return mask
+
+
+def _require_attention_interface(config: object) -> None:
+    """Refuses a model with attention code of its own, which would add the boolean mask to its scores."""
+    model_code = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    if model_code and ".modeling_" in model_code.__name__ and _has_own_attention(vars(model_code)):
+        raise NotImplementedError(
+            f'{model_code.__name__} does not use transformers\' AttentionInterface, so it cannot run on "rapt"'
+        )
+
+
+def _has_own_attention(names: dict[str, Any]) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names)
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[B, H, S, D]` and gives `[B, S, H, D]`, as transformers' own implementations do."""
+    _refuse_unsupported(keywords)
+    q, k, v = _operands(query, key, value)
+    options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "bias": position_bias}
+
+    if attention_mask is None:
+        if k.shape[1] > (keywords.get("sliding_window") or sys.maxsize):
+            raise NotImplementedError('"rapt" supports sliding_window only where the model also passes its mask')
+        # With no mask, a lone query sees every key, and several queries start at the first key.
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        options.update(causal=bool(causal) and q.shape[1] > 1, align="top-left")
+        if keywords.get("cu_seq_lens_q") is not None:
+            options.update(cu_seqlens_q=keywords["cu_seq_lens_q"], cu_seqlens_k=keywords["cu_seq_lens_k"])
+            options["align"] = "bottom-right"
+            packed = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
+            return packed.unflatten(0, q.shape[:2]), None
+    elif attention_mask.dtype != torch.bool:
+        options["bias"] = attention_mask if position_bias is None else position_bias + attention_mask
+    else:
+        # A bias is indexed from each sequence's first key, which spans would move.
+        spans = spans_of(attention_mask, (q.shape[0], 1, q.shape[1], k.shape[1])) if position_bias is None else None
+        options.update(spans or {"mask": attention_mask})
+    return attention(q, k, v, **options), None
+
+
+def _refuse_unsupported(keywords: dict[str, Any]) -> None:
+    for name in _NOT_BUILT:
+        if keywords.get(name) is not None:
+            raise NotImplementedError(f'"rapt" does not support {name} yet; use attn_implementation="eager"')
+    if keywords.get("output_attentions"):
+        raise NotImplementedError('"rapt" never stores attention weights; output_attentions needs "eager"')
+
+
+def _operands(*tensors: Tensor) -> list[Tensor]:
+    """Follows sdpa, which obeys autocast and broadcasts the batch, and puts tokens before heads."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in tensors)
+    operands, device = [q, k, v], q.device.type
+    if torch.is_autocast_enabled(device):
+        operands = [tensor.to(torch.get_autocast_dtype(device)) for tensor in operands]
+    if q.shape[0] != k.shape[0]:
+        operands = [tensor.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for tensor in operands]
+    return operands
