@@ -29,7 +29,7 @@ impl Plan {
 
     pub(crate) fn new(device: &Device, problem: Problem, specs: &Operands<TensorSpec>) -> Result<Self> {
         let kernel = match device.gpu() {
-            None => Kernel::Cpu(Box::new(rapt_cpu::Forward::new(&problem))),
+            None => Kernel::Cpu(Box::new(rapt_cpu::Forward::new(&problem)?)),
             Some(gpu) => Kernel::Gpu(Box::new(rapt_cuda::Forward::new(gpu, &problem)?)),
         };
         Ok(Self { device: device.clone(), problem, specs: *specs, guard: Guard::new(specs), kernel })
@@ -94,7 +94,9 @@ impl Plan {
         self.guard.check_alignment(addresses)?;
         match &self.kernel {
             // SAFETY: the caller vouches for the addresses, which are the host's.
-            Kernel::Cpu(forward) => unsafe { self.problem.check_lengths(addresses).map(|()| forward.run(addresses)) },
+            Kernel::Cpu(forward) => unsafe {
+                self.problem.check_lengths(addresses).and_then(|()| forward.run(addresses))
+            },
             Kernel::Gpu(forward) => {
                 let (bytes, alignment) = (forward.workspace_bytes(), Self::WORKSPACE_ALIGNMENT);
                 ensure!(
