@@ -1,0 +1,195 @@
+//! The tensors of a case. Every slot outside the sequences holds NaN, and so do the outputs.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use fastrand::Rng;
+use rapt_attn::{DType, Layout, Operand, Tensors};
+
+use crate::buffer::Buffer;
+use crate::case::{Case, Form, Side, Table};
+
+#[derive(Clone)]
+pub struct Data {
+    pub inputs: HashMap<Operand, Buffer>,
+    pub out: Buffer,
+    pub lse: Option<Buffer>,
+    pub queries: Placement,
+    pub keys: Placement,
+}
+
+/// Where one side's sequences lie.
+#[derive(Clone)]
+pub struct Placement {
+    form: Form,
+    slots: usize,
+    boundaries: Vec<usize>,
+    spans: Vec<Range<usize>>,
+}
+
+impl Data {
+    pub fn new(case: &Case) -> Self {
+        let rng = &mut Rng::with_seed(case.seed);
+        let (queries, keys) = (Placement::new(&case.queries, rng), Placement::new(&case.keys, rng));
+        let [q, k, v, out] = case.arrangements;
+        let blank = |placement: &Placement, dtype, heads, width, arrangement| {
+            let axes: &[_] = match (placement.form, case.options.layout) {
+                (Form::Batched, Layout::Bshd) => &[0, 2, 1, 3],
+                (Form::Batched, Layout::Bhsd) => &[0, 1, 2, 3],
+                _ => &[2, 1, 3],
+            };
+            Buffer::new(dtype, placement.shape(heads, width), axes, arrangement)
+        };
+
+        let mut inputs = HashMap::new();
+        for (operand, placement, heads, width, arrangement, amplitude) in [
+            (Operand::Q, &queries, case.heads, case.width, q, case.amplitude),
+            (Operand::K, &keys, case.kv_heads, case.width, k, case.amplitude),
+            (Operand::V, &keys, case.kv_heads, case.v_width, v, 1.0),
+        ] {
+            let mut buffer = blank(placement, case.dtype, heads, width, arrangement);
+            for b in 0..case.batch() {
+                placement.elements(b, heads, width).for_each(|index| buffer.set(index, amplitude * normal(rng)));
+            }
+            inputs.insert(operand, buffer);
+        }
+        for (operand, table) in [(Operand::Mask, case.mask), (Operand::Bias, case.bias)] {
+            inputs.extend(table.map(|table| (operand, fill_table(case, table, [&queries, &keys], rng))));
+        }
+        for (operand, is_given, values) in [
+            (Operand::CuSeqlensQ, queries.form == Form::Packed, &queries.boundaries),
+            (Operand::CuSeqlensK, keys.form == Form::Packed, &keys.boundaries),
+            (Operand::SequsedQ, case.queries.used, &case.queries.lengths),
+            (Operand::SequsedK, case.keys.used, &case.keys.lengths),
+            (Operand::KStart, case.keys.skipped, &keys.skips()),
+        ] {
+            if is_given {
+                let mut buffer = Buffer::new(case.length_dtype, [1, 1, 1, values.len()], &[3], case.minor_arrangement);
+                buffer.update(|[.., entry], _| values[entry] as f64);
+                inputs.insert(operand, buffer);
+            }
+        }
+
+        let out_dtype = if case.float32_out { DType::F32 } else { case.dtype };
+        let lse_axes = &[0, 1, 2][usize::from(queries.form != Form::Batched)..];
+        Self {
+            inputs,
+            out: blank(&queries, out_dtype, case.heads, case.v_width, out),
+            lse: case
+                .lse
+                .then(|| Buffer::new(DType::F32, queries.shape(case.heads, 1), lse_axes, case.minor_arrangement)),
+            queries,
+            keys,
+        }
+    }
+
+    pub fn input(&mut self, operand: Operand) -> &mut Buffer {
+        self.inputs.get_mut(&operand).expect("the case has this input")
+    }
+
+    pub fn outputs(&self) -> impl Iterator<Item = &Buffer> {
+        [&self.out].into_iter().chain(&self.lse)
+    }
+
+    pub fn tensors(&mut self) -> Tensors<'_> {
+        let [q, k, v] = [Operand::Q, Operand::K, Operand::V].map(|operand| self.inputs[&operand].tensor());
+        let mut tensors = Tensors::new(q, k, v, self.out.tensor_mut());
+        if let Some(lse) = &mut self.lse {
+            tensors = tensors.with_lse(lse.tensor_mut());
+        }
+        self.inputs.iter().fold(tensors, |tensors, (&operand, buffer)| tensors.with(operand, buffer.tensor()))
+    }
+}
+
+impl Placement {
+    fn new(side: &Side, rng: &mut Rng) -> Self {
+        let [before, after] = side.spare;
+        if side.form == Form::Batched {
+            let slots = side.longest() + if side.is_dense() { 0 } else { before + after };
+            let span = |&length| {
+                let start = match (side.skipped, side.used) {
+                    (false, _) => 0,
+                    (true, false) => slots - length,
+                    (true, true) => rng.usize(0..=slots - length),
+                };
+                start..start + length
+            };
+            return Self {
+                form: side.form,
+                slots,
+                boundaries: Vec::new(),
+                spans: side.lengths.iter().map(span).collect(),
+            };
+        }
+
+        let mut order: Vec<_> = (0..side.lengths.len()).collect();
+        if side.form == Form::Pooled {
+            rng.shuffle(&mut order);
+        }
+        let (mut boundaries, mut spans, mut end) = (vec![before], vec![0..0; order.len()], before);
+        for b in order {
+            let [lead, trail] = [side.skipped, side.used].map(|is_free| if is_free { rng.usize(0..20) } else { 0 });
+            spans[b] = end + lead..end + lead + side.lengths[b];
+            end = spans[b].end + trail;
+            boundaries.push(end);
+        }
+        Self { form: side.form, slots: end + after, boundaries, spans }
+    }
+
+    /// Whether this batch entry's slot holds a token of sequence `b`.
+    pub fn holds(&self, b: usize, entry: usize, slot: usize) -> bool {
+        entry == self.entry(b) && self.spans[b].contains(&slot)
+    }
+
+    /// Whether this batch entry's slot holds a token of any sequence.
+    pub fn is_occupied(&self, entry: usize, slot: usize) -> bool {
+        let mut candidates = if self.form == Form::Batched { entry..entry + 1 } else { 0..self.spans.len() };
+        candidates.any(|b| self.holds(b, entry, slot))
+    }
+
+    fn entry(&self, b: usize) -> usize {
+        if self.form == Form::Batched { b } else { 0 }
+    }
+
+    fn shape(&self, heads: usize, width: usize) -> [usize; 4] {
+        [if self.form == Form::Batched { self.spans.len() } else { 1 }, heads, self.slots, width]
+    }
+
+    fn elements(&self, b: usize, heads: usize, width: usize) -> impl Iterator<Item = [usize; 4]> {
+        let entry = self.entry(b);
+        self.spans[b].clone().flat_map(move |slot| (0..heads * width).map(move |n| [entry, n / width, slot, n % width]))
+    }
+
+    fn skips(&self) -> Vec<usize> {
+        let first = |b| if self.form == Form::Packed { self.boundaries[b] } else { 0 };
+        self.spans.iter().enumerate().map(|(b, span)| span.start - first(b)).collect()
+    }
+}
+
+/// A mask that keeps most keys, or a bias with some −∞. Entries that no sequence reaches stay true, or NaN.
+fn fill_table(case: &Case, table: Table, placements: [&Placement; 2], rng: &mut Rng) -> Buffer {
+    let sides = [&case.queries, &case.keys];
+    let [rows, columns] =
+        [0, 1].map(|n| if sides[n].form == Form::Batched { placements[n].slots } else { sides[n].longest().max(1) });
+    let full = [case.batch(), case.heads, rows, columns];
+    let shape = [0, 1, 2, 3].map(|axis| if table.varies[axis] { full[axis] } else { 1 });
+    let axes: Vec<_> = (0..4).skip_while(|&axis| !table.varies[axis] && axis != 1).collect();
+
+    let mut buffer = Buffer::new(table.dtype, shape, &axes, table.arrangement);
+    buffer.update(|[b, _, i, j], unreached| {
+        let [queries, keys] = sides.map(|side| if table.varies[0] { side.lengths[b] } else { side.longest() });
+        match (i < queries && j < keys, table.dtype, rng.u8(0..8)) {
+            (false, ..) => unreached,
+            (true, DType::Bool, 0 | 1) => 0.0,
+            (true, DType::Bool, _) => rng.u8(1..).into(),
+            (true, _, 0) => f64::NEG_INFINITY,
+            (true, ..) => 2.0 * normal(rng),
+        }
+    });
+    buffer
+}
+
+/// Nearly standard normal, and never past ±3.5: the sum of four uniform draws.
+fn normal(rng: &mut Rng) -> f64 {
+    (rng.f64() + rng.f64() + rng.f64() + rng.f64() - 2.0) * 3.0_f64.sqrt()
+}

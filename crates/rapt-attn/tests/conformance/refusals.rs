@@ -1,0 +1,188 @@
+//! Bad calls get an error that names the argument, what was found and what is accepted.
+
+use rapt_attn::DType::{BF16, Bool, F16, F32, F64, I32, I64};
+use rapt_attn::Operand::{Bias, CuSeqlensK, CuSeqlensQ, K, KStart, Lse, Mask, Out, Q, SequsedK, SequsedQ, V};
+use rapt_attn::{
+    Addresses, Align, Attention, DType, Device, Error, Layout, Operand, Operands, Options, Plan, Result, Stream,
+    Tensor, TensorMut, TensorSpec, Tensors,
+};
+
+use crate::case::{Case, Side, Table};
+use crate::target::{Target, Trial};
+
+type Entry = (Operand, DType, &'static [usize]);
+
+const DENSE: &[Entry] =
+    &[(Q, F16, &[2, 5, 4, 8]), (K, F16, &[2, 7, 2, 8]), (V, F16, &[2, 7, 2, 16]), (Out, F16, &[2, 5, 4, 16])];
+const PACKED: &[Entry] = &[
+    (Q, F16, &[5, 4, 8]),
+    (K, F16, &[7, 2, 8]),
+    (V, F16, &[7, 2, 8]),
+    (Out, F16, &[5, 4, 8]),
+    (CuSeqlensQ, I32, &[3]),
+    (CuSeqlensK, I64, &[3]),
+];
+
+fn specs(base: &[Entry], changes: &[Entry]) -> Result<Operands<TensorSpec>> {
+    let spec = |&(operand, dtype, shape): &Entry| Ok((operand, TensorSpec::contiguous(operand, dtype, shape)?));
+    base.iter().chain(changes).map(spec).collect()
+}
+
+fn plan(base: &[Entry], changes: &[Entry]) -> Result<Plan> {
+    Attention::new().plan_raw(&Device::cpu(), &specs(base, changes)?)
+}
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T>, expected: &str) {
+    match result {
+        Err(Error::Invalid(message)) => assert!(message.contains(expected), "{message:?} lacks {expected:?}"),
+        Err(other) => panic!("{other:?} is the wrong kind of error for {expected:?}"),
+        Ok(_) => panic!("accepted, instead of {expected:?}"),
+    }
+}
+
+#[test]
+fn mismatched_dense_tensors() {
+    let cases: &[(Entry, &str)] = &[
+        ((Q, F64, &[2, 5, 4, 8]), "q has dtype float64, but it must be float16, bfloat16 or float32"),
+        ((K, BF16, &[2, 7, 2, 8]), "k has dtype bfloat16, but it must be the same as q's, float16"),
+        ((Out, BF16, &[2, 5, 4, 16]), "out has dtype bfloat16, but it must be float32 or the same as q's, float16"),
+        ((Lse, F16, &[2, 4, 5]), "lse has dtype float16, but it must be float32"),
+        ((Mask, F32, &[5, 7]), "mask has dtype float32, but it must be bool"),
+        ((Bias, Bool, &[5, 7]), "bias has dtype bool, but it must be a float type"),
+        ((SequsedK, F32, &[2]), "seqused_k has dtype float32, but it must be int32 or int64"),
+        ((Q, F16, &[5, 8]), "q has shape [5, 8], but must be [B, S, H, D] or, when packed, [tokens, H, D]"),
+        ((Q, F16, &[1, 2, 5, 4, 8]), "q has shape [1, 2, 5, 4, 8], but at most 4 axes"),
+        ((Q, F16, &[5, 4, 8]), "needs cu_seqlens_q"),
+        ((Q, F16, &[2, 5, 4, 16]), "q and k must have the same head width"),
+        ((Q, F16, &[2, 5, 3, 8]), "k's 2 heads must divide q's 3: q has shape [2, 5, 3, 8], read as [B, S, H, D]"),
+        ((Q, F16, &[3, 5, 4, 8]), "batch sizes differ: q (shape [3, 5, 4, 8]) describes 3 sequences, but k"),
+        ((V, F16, &[2, 6, 2, 16]), "k and v may differ only in their last axis"),
+        ((Out, F16, &[2, 5, 4, 8]), "out has shape [2, 5, 4, 8], but must be [2, 5, 4, 16]"),
+        ((Lse, F32, &[2, 5, 4]), "lse has shape [2, 5, 4], but must be [2, 4, 5]"),
+        (
+            (Mask, Bool, &[2, 5, 7]),
+            "mask has shape [2, 5, 7], which does not broadcast to [B, Hq, Sq, Sk] = [2, 4, 5, 7]",
+        ),
+        ((Bias, F32, &[5, 8]), "bias has shape [5, 8], which does not broadcast"),
+        ((SequsedQ, I32, &[3]), "seqused_q (shape [3]) describes 3 sequences"),
+        ((KStart, I32, &[2, 1]), "k_start has shape [2, 1], but must have one axis"),
+        ((CuSeqlensQ, I32, &[3]), "but with cu_seqlens_q it must be [tokens, H, D]"),
+        ((Q, F16, &[2, 1 << 31, 4, 8]), "no axis may exceed 1073741824"),
+        ((Q, F16, &[1 << 30, 1 << 30, 1 << 30, 1 << 30]), "limit of 2^56 elements"),
+    ];
+    plan(DENSE, &[]).unwrap();
+    cases.iter().for_each(|&(change, expected)| assert_refused(plan(DENSE, &[change]), expected));
+    assert_refused(plan(&DENSE[..3], &[]), "out is missing");
+}
+
+#[test]
+fn mismatched_packed_tensors() {
+    plan(PACKED, &[(Lse, F32, &[4, 5]), (Mask, Bool, &[2, 1, 3, 99])]).unwrap();
+    assert_refused(plan(PACKED, &[(CuSeqlensK, I32, &[4])]), "cu_seqlens_k (shape [4]) describes 3 sequences");
+    assert_refused(plan(PACKED, &[(CuSeqlensQ, I32, &[0])]), "cu_seqlens_q is empty");
+    assert_refused(plan(PACKED, &[(Mask, Bool, &[0, 4])]), "[2, 4, longest, longest]");
+    assert_refused(plan(&PACKED[..5], &[(KStart, I32, &[2])]), "needs cu_seqlens_k, or both k_start and seqused_k");
+}
+
+#[test]
+fn bad_options() {
+    for scale in [f64::NAN, f64::INFINITY, 1e39] {
+        let planned = Attention::new().scale(scale).plan_raw(&Device::cpu(), &specs(DENSE, &[]).unwrap());
+        assert_refused(planned, "must be finite as a float32");
+    }
+    assert_refused("sbhd".parse::<Layout>(), r#"layout is "sbhd", but must be "bshd" or "bhsd""#);
+    assert_eq!(("BHSD".parse(), "Top_Left".parse()), (Ok(Layout::Bhsd), Ok(Align::TopLeft)));
+}
+
+#[test]
+fn outputs_are_described_before_they_exist() {
+    let (options, dense, packed) = (Options::default(), specs(DENSE, &[]).unwrap(), specs(PACKED, &[]).unwrap());
+    assert_eq!(options.out_spec(&dense[Q], &dense[V], F16), Ok(dense[Out]));
+    assert_eq!(options.lse_spec(&dense[Q]).unwrap().shape(), [2, 4, 5]);
+    assert_eq!(options.lse_spec(&packed[Q]).unwrap().shape(), [4, 5]);
+}
+
+#[test]
+fn an_output_that_overlaps_itself() {
+    for strides in [[320, 64, 0, 1], [320, 64, 15, 1], [-64, 64, 16, 1]] {
+        let mut specs = specs(DENSE, &[]).unwrap();
+        specs.set(Out, TensorSpec::new(Out, F16, &[2, 5, 4, 16], &strides, true).unwrap());
+        assert_refused(Attention::new().plan_raw(&Device::cpu(), &specs), "may overlap itself");
+    }
+}
+
+#[test]
+fn bad_length_values() {
+    let keys = Side { skipped: true, ..Side::padded(&[6, 4], 0) };
+    let case = Case { mask: Some(Table::full(Bool)), ..Case::of(Side::packed(&[3, 3]), keys) };
+    for (operand, entry, value, expected) in [
+        (CuSeqlensQ, 0, -1.0, "cu_seqlens_q[0] is -1, but must be from 0 to 6"),
+        (CuSeqlensQ, 2, 2.0, "cu_seqlens_q[2] is 2, but must be from 3 to 6: boundaries never decrease"),
+        (CuSeqlensQ, 2, 7.0, "cu_seqlens_q[2] is 7, but must be from 3 to 6"),
+        (CuSeqlensQ, 1, 1.0, "mask covers 3 queries, but sequence 1 has 5"),
+        (KStart, 1, 7.0, "k_start[1] is 7, but must be from 0 to 6"),
+        (KStart, 0, 1.0, "seqused_k[0] is 6, but must be from 0 to 5"),
+        (SequsedK, 0, -2.0, "seqused_k[0] is -2"),
+    ] {
+        let mut trial = Trial::new(Target::Cpu, &case);
+        trial.data.input(operand).set([0, 0, 0, entry], value);
+        assert_refused(trial.plan().and_then(|(plan, data)| plan.run(&mut data.tensors())), expected);
+    }
+}
+
+#[test]
+fn tensors_outside_their_slices_or_unlike_the_plan() {
+    let (data, shape) = ([0.0_f32; 32], [1, 4, 1, 8]);
+    let good = || Tensor::new(&data, &shape);
+    let call = |operand, tensor| {
+        let mut out = [0.0_f32; 32];
+        let tensors = Tensors::new(good(), good(), good(), TensorMut::new(&mut out, &shape));
+        Attention::new().plan(&Device::cpu(), &tensors)?.run(&mut tensors.with(operand, tensor))
+    };
+    call(Q, good()).unwrap();
+    assert_refused(call(Q, Tensor::new(&data[1..], &shape)), "takes 32 elements, but its slice has 31");
+    assert_refused(call(K, good().strided(1, &[0, 8, 0, 1])), "reaches elements 1 to 32, but its slice has 32");
+    assert_refused(call(K, good().strided(0, &[0, -8, 0, 1])), "reaches elements -24 to 7");
+    assert_refused(call(K, good().strided(usize::MAX, &[0, 8, 0, 1])), "its slice has 32");
+    assert_refused(call(K, good().strided(0, &[0, isize::MIN, 0, 1])), "limit of 2^56 elements");
+    assert_refused(call(K, good().strided(0, &[8, 1])), "each axis needs one stride");
+    assert_refused(call(V, Tensor::new(&data, &[1, 2, 2, 8])), "but in the plan it is float32 [1, 4, 1, 8]");
+    assert_refused(call(Bias, Tensor::new(&data[..1], &[])), "but in the plan it is absent");
+    assert_refused(call(Out, good()), "must be a TensorMut");
+}
+
+#[test]
+fn bad_addresses() {
+    let plan = plan(DENSE, &[(Lse, F32, &[2, 4, 5])]).unwrap();
+    let mut memory = vec![0_u128; 1000];
+    let base = memory.as_mut_ptr() as u64;
+    let good = [(Q, base), (K, base), (V, base), (Out, base + 4096), (Lse, base + 8192)];
+    let run = |entries: &[(Operand, u64)], change| {
+        let addresses: Addresses = entries.iter().copied().chain([change]).collect();
+        // SAFETY: every address that is not refused leaves its tensor inside `memory`.
+        unsafe { plan.run_raw(&addresses, 0, Stream::default()) }
+    };
+    run(&good, (Lse, base + 4096 + 1280)).unwrap();
+    assert_refused(run(&good, (K, base + 1)), "float16 needs a non-zero multiple of 2");
+    assert_refused(run(&good, (K, 0)), "k is at address 0x0");
+    assert_refused(run(&good, (K, base + 2)), "was planned at a multiple of 16");
+    assert_refused(run(&good, (Out, base + 624)), "out overlaps q");
+    assert_refused(run(&good, (Lse, base + 4096 + 1264)), "out overlaps lse");
+    assert_refused(run(&good, (Mask, base)), "it takes only q, k, v, out, lse");
+    assert_refused(run(&good[..4], (Q, base)), "lse is in the plan, but was not given");
+}
+
+#[test]
+fn the_accuracy_check_notices_wrong_results() {
+    let mut trial = Trial::new(Target::Cpu, &Case::dense(1, 9, 40));
+    trial.verify();
+    let (plan, data) = trial.plan().unwrap();
+    let index = [0, 1, 3, 0];
+    for wrong in [data.out.get(index) + 0.05, f64::NAN] {
+        data.out.set(index, wrong);
+        data.lse.as_mut().unwrap().set(index, wrong);
+        let accuracy = plan.check(&data.tensors()).unwrap();
+        assert!(!accuracy.passes() && accuracy.worst == index && accuracy.lse_error > 0.1, "{accuracy:?}");
+    }
+}

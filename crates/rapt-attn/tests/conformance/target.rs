@@ -1,0 +1,150 @@
+//! Runs cases on a back end and judges the results.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, RwLock};
+use std::{env, thread};
+
+use rapt_attn::{Accuracy, Attention, DType, Device, Plan};
+
+use crate::case::Case;
+use crate::data::Data;
+
+/// Held for writing by a test that counts the kernels of the one shared GPU.
+pub static PLANNING: RwLock<()> = RwLock::new(());
+
+/// The LSE's relative error, for scores of unit spread: some dozens of float32 roundings.
+const LSE_TOLERANCE: f64 = 4e-6;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    Cpu,
+    Simulator,
+    Gpu,
+}
+
+/// One case under test. Failed checks panic, and [`Target::each`] reports them with the case.
+pub struct Trial {
+    pub case: Case,
+    pub data: Data,
+    device: Device,
+    plan: Option<Plan>,
+}
+
+impl Target {
+    pub fn device(self, seed: u64) -> Device {
+        match self {
+            Self::Cpu => Device::cpu(),
+            Self::Simulator => Device::simulator(seed),
+            Self::Gpu => Device::cuda(0).unwrap_or_else(|error| panic!("{error}")),
+        }
+    }
+
+    pub fn dtypes(self) -> &'static [DType] {
+        if self == Self::Cpu { &[DType::BF16, DType::F16, DType::F32] } else { &[DType::BF16, DType::F16] }
+    }
+
+    /// Holds every case to the accuracy rule.
+    pub fn verify(self, cases: impl IntoIterator<Item = Case>) {
+        self.each(cases, |trial| {
+            trial.verify();
+        });
+    }
+
+    /// Tests all cases, in parallel, and then fails with a list of those that panicked.
+    pub fn each(self, cases: impl IntoIterator<Item = Case>, test: impl Fn(&mut Trial) + Sync) {
+        let only = setting("RAPT_ONLY");
+        let cases: Vec<_> = cases.into_iter().filter(|case| only.is_none_or(|seed| seed == case.seed)).collect();
+        let (next, failures) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+        let work = || {
+            while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
+                let mut trial = Trial::new(self, case);
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| test(&mut trial))) {
+                    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+                    let failure = format!("{}\n  {:?}\n  {case:?}", text.unwrap_or_default(), trial.plan);
+                    failures.lock().unwrap().push(failure);
+                }
+            }
+        };
+        thread::scope(|scope| {
+            for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+                scope.spawn(work);
+            }
+        });
+        let failures = failures.into_inner().unwrap();
+        assert!(
+            failures.is_empty(),
+            "{} of {} cases failed:\n\n{}",
+            failures.len(),
+            cases.len(),
+            failures.join("\n\n")
+        );
+    }
+}
+
+impl Trial {
+    pub fn new(target: Target, case: &Case) -> Self {
+        Self { case: case.clone(), data: Data::new(case), device: target.device(case.seed), plan: None }
+    }
+
+    /// The plan, which is made on first use.
+    pub fn plan(&mut self) -> rapt_attn::Result<(&Plan, &mut Data)> {
+        let plan = self.plan.take().map(Ok).unwrap_or_else(|| {
+            let _shared = PLANNING.read();
+            Attention::from(self.case.options).plan(&self.device, &self.data.tensors())
+        })?;
+        Ok((self.plan.insert(plan), &mut self.data))
+    }
+
+    pub fn run(&mut self) {
+        self.plan().and_then(|(plan, data)| plan.run(&mut data.tensors())).unwrap_or_else(|error| panic!("{error}"));
+        self.assert_gaps_are_intact();
+    }
+
+    /// Runs, and holds the result to the accuracy rule.
+    pub fn verify(&mut self) -> Accuracy {
+        self.run();
+        let accuracy = self.plan().and_then(|(plan, data)| plan.check(&data.tensors())).unwrap();
+        let Data { out, queries, .. } = &self.data;
+        assert_eq!(accuracy.undefined, 0, "the case has no finite answer");
+        assert!(accuracy.passes(), "out{:?} is {}: {accuracy}", accuracy.worst, out.get(accuracy.worst));
+        assert!(accuracy.lse_error <= self.lse_tolerance(), "the LSE's relative error is {:.2e}", accuracy.lse_error);
+        for index @ [entry, _, slot, _] in out.indices() {
+            assert!(queries.is_occupied(entry, slot) || out.get(index) == 0.0, "out{index:?} is padding, but not zero");
+        }
+        accuracy
+    }
+
+    /// A score's rounding error follows the size of its terms, even where they cancel.
+    pub fn lse_tolerance(&self) -> f64 {
+        LSE_TOLERANCE * (1.0 + self.case.score_spread())
+    }
+
+    pub fn assert_gaps_are_intact(&self) {
+        assert!(self.data.outputs().all(|output| output.gaps_are_intact()), "memory around an output was written");
+    }
+
+    /// Runs again after `change`, which must leave the bits of the rows that `is_kept` picks by batch entry and slot.
+    pub fn assert_rows_survive(&mut self, change: impl Fn(&mut Data), is_kept: impl Fn(&Data, usize, usize) -> bool) {
+        self.data = Data::new(&self.case);
+        self.run();
+        let before = self.data.clone();
+        self.data = Data::new(&self.case);
+        change(&mut self.data);
+        self.run();
+        for (name, (old, new)) in ["out", "lse"].into_iter().zip(before.outputs().zip(self.data.outputs())) {
+            for index in old.indices().filter(|&[entry, _, slot, _]| is_kept(&before, entry, slot)) {
+                let (was, is) = (old.get(index), new.get(index));
+                assert!(
+                    !was.is_nan() && old.element(index) == new.element(index),
+                    "{name}{index:?} went from {was} to {is}"
+                );
+            }
+        }
+    }
+}
+
+/// A number from the environment.
+pub fn setting(name: &str) -> Option<u64> {
+    env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+}
