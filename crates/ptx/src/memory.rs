@@ -1,0 +1,140 @@
+//! Addresses in global and shared memory, and plain access through them.
+
+use crate::ir::{Address, Op, Register, Space, Special};
+use crate::record::emit;
+use crate::threads::special;
+use crate::{Barrier, I32, I64, Reg, Scalar, U32, U64, Value};
+
+fn load<T: Scalar>(space: Space, bytes: usize, base: Register) -> Reg<T> {
+    Reg::define(|dst| Op::Load { space, bytes: bytes as u32, dst: vec![dst], from: Address { base, offset: 0 } })
+}
+
+fn store<T: Scalar>(space: Space, bytes: usize, base: Register, values: &[Reg<T>]) {
+    let values = values.iter().map(|value| value.source()).collect();
+    emit(Op::Store { space, bytes: bytes as u32, to: Address { base, offset: 0 }, values });
+}
+
+/// An address in global memory.
+#[derive(Clone, Copy)]
+pub struct Global(pub U64);
+
+impl Global {
+    /// The address `bytes` further on.
+    pub fn plus(self, bytes: impl Value<i64>) -> Self {
+        let address: I64 = self.0.cast();
+        Self((address + bytes).cast())
+    }
+
+    /// Reads a `T`.
+    pub fn load<T: Scalar>(self) -> Reg<T> {
+        load(Space::Global, size_of::<T>(), self.0.0)
+    }
+
+    /// Reads one, two or four bytes, zero-extended.
+    pub fn load_bytes(self, bytes: usize) -> U32 {
+        load(Space::Global, bytes, self.0.0)
+    }
+
+    /// Writes a `T`.
+    pub fn store<T: Scalar>(self, value: Reg<T>) {
+        self.store_all(&[value]);
+    }
+
+    /// Writes one, two or four values side by side; the address is aligned to their total size.
+    pub fn store_all<T: Scalar>(self, values: &[Reg<T>]) {
+        store(Space::Global, size_of::<T>(), self.0.0, values);
+    }
+
+    /// Writes the value's low `bytes`.
+    pub fn store_bytes(self, bytes: usize, value: U32) {
+        store(Space::Global, bytes, self.0.0, &[value]);
+    }
+
+    /// Adds to a counter atomically, and returns what it held before.
+    pub fn fetch_add(self, value: impl Value<i32>) -> I32 {
+        Reg::define(|dst| Op::AtomicAdd { dst, at: Address { base: self.0.0, offset: 0 }, value: value.source() })
+    }
+}
+
+/// An address in the CTA's shared memory.
+#[derive(Clone, Copy)]
+pub struct Shared(pub I32);
+
+impl Shared {
+    /// The address `bytes` further on.
+    pub fn plus(self, bytes: impl Value<i32>) -> Self {
+        Self(self.0 + bytes)
+    }
+
+    /// Reads a `T`.
+    pub fn load<T: Scalar>(self) -> Reg<T> {
+        load(Space::Shared, size_of::<T>(), self.0.0)
+    }
+
+    /// Writes one, two or four values side by side; the address is aligned to their total size.
+    pub fn store_all<T: Scalar>(self, values: &[Reg<T>]) {
+        store(Space::Shared, size_of::<T>(), self.0.0, values);
+    }
+
+    pub(crate) fn address(self) -> Address {
+        Address { base: self.0.0, offset: 0 }
+    }
+}
+
+/// Hands out a CTA's shared memory. Barriers and small buffers share its header, so that tiles need no padding.
+#[derive(Default)]
+pub struct SharedMemory {
+    small_bytes: u32,
+    large_bytes: u32,
+    /// Each barrier's offset, and the arrivals that complete a phase.
+    barriers: Vec<(u32, u32)>,
+}
+
+impl SharedMemory {
+    /// What barriers and small buffers take.
+    pub const HEADER: u32 = 2048;
+    /// Large buffers start at a multiple of this, where every swizzle pattern starts.
+    pub const ALIGNMENT: u32 = 1024;
+
+    /// Reserves `bytes`: aligned for a tile if there are enough of them to be one, and to 16 bytes otherwise.
+    pub fn reserve(&mut self, bytes: u32) -> Shared {
+        let offset = if bytes < Self::ALIGNMENT {
+            self.reserve_small(bytes)
+        } else {
+            let offset = self.bytes();
+            self.large_bytes += bytes.next_multiple_of(Self::ALIGNMENT);
+            offset
+        };
+        Self::at(offset)
+    }
+
+    /// Reserves a barrier for each entry of `arrivals`, eight bytes apart, and returns the first.
+    pub fn barriers(&mut self, arrivals: &[u32]) -> Barrier {
+        let first = self.reserve_small(8 * arrivals.len() as u32);
+        self.barriers.extend((first..).step_by(8).zip(arrivals.iter().copied()));
+        Barrier(Self::at(first))
+    }
+
+    /// Initialises every barrier. One thread calls it, and all synchronise before using them.
+    pub fn initialise_barriers(&self) {
+        for &(offset, arrivals) in &self.barriers {
+            emit(Op::BarrierInit { at: Self::at(offset).address(), arrivals });
+        }
+        emit(Op::FenceBarrierInit);
+    }
+
+    pub(crate) fn bytes(&self) -> u32 {
+        Self::HEADER + self.large_bytes
+    }
+
+    fn reserve_small(&mut self, bytes: u32) -> u32 {
+        let offset = self.small_bytes;
+        self.small_bytes += bytes.next_multiple_of(16);
+        assert!(self.small_bytes <= Self::HEADER, "barriers and small buffers outgrew their space");
+        offset
+    }
+
+    fn at(offset: u32) -> Shared {
+        Shared(special(Special::SharedBase)).plus(offset as i32)
+    }
+}

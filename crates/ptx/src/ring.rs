@@ -1,0 +1,140 @@
+//! Queues of shared-memory buffers between warps. A ring owns its barriers and their phases.
+
+use crate::{Barrier, I32, Shared, SharedMemory, elect, lane, var, when};
+
+/// Slots that one thread fills and several warps read, in order.
+#[derive(Clone, Copy)]
+pub struct Ring {
+    data: Shared,
+    full: Barrier,
+    empty: Barrier,
+    slots: i32,
+    slot_bytes: i32,
+    cluster: i32,
+}
+
+impl Ring {
+    /// A ring whose slots are free again once `reading_warps` have released them.
+    pub fn new(shared: &mut SharedMemory, slots: u32, slot_bytes: u32, reading_warps: u32) -> Self {
+        Self::several(shared, 1, slots, slot_bytes, reading_warps)
+    }
+
+    /// The first of `count` like rings; [`Ring::nth`] gives the others.
+    pub fn several(shared: &mut SharedMemory, count: u32, slots: u32, slot_bytes: u32, reading_warps: u32) -> Self {
+        let all_slots = count * slots;
+        Self {
+            data: shared.reserve(all_slots * slot_bytes),
+            full: shared.barriers(&vec![1; all_slots as usize]),
+            empty: shared.barriers(&vec![reading_warps; all_slots as usize]),
+            slots: slots as i32,
+            slot_bytes: slot_bytes as i32,
+            cluster: 1,
+        }
+    }
+
+    /// A ring that the CTAs of a cluster fill together, so that a slot is free only when it is free in all of them.
+    pub fn clustered(shared: &mut SharedMemory, cluster: u32, slots: u32, slot_bytes: u32, reading_warps: u32) -> Self {
+        Self { cluster: cluster as i32, ..Self::new(shared, slots, slot_bytes, reading_warps * cluster) }
+    }
+
+    /// One of the rings made by [`Ring::several`].
+    pub fn nth(self, index: I32) -> Self {
+        let slot = index * self.slots;
+        let data = self.data.plus(slot * self.slot_bytes);
+        Self { data, full: self.full.nth(slot), empty: self.empty.nth(slot), ..self }
+    }
+
+    /// The filling end. Make it once, outside all loops.
+    pub fn sender(self) -> Sender {
+        Sender(Cursor { ring: self, slot: var(0), parity: var(1) })
+    }
+
+    /// A reading end. Make it once, outside all loops.
+    pub fn receiver(self) -> Receiver {
+        Receiver(Cursor { ring: self, slot: var(0), parity: var(0) })
+    }
+}
+
+struct Cursor {
+    ring: Ring,
+    slot: I32,
+    parity: I32,
+}
+
+impl Cursor {
+    /// Waits on the current slot's entry of `ready` and moves on. Returns the slot's data and its entry of `done`.
+    fn next(&self, ready: Barrier, done: Barrier) -> (Shared, Barrier) {
+        ready.nth(self.slot).wait(self.parity);
+        let taken = (self.ring.data.plus(self.slot * self.ring.slot_bytes), done.nth(self.slot));
+        let next = self.slot + 1;
+        if self.ring.slots.count_ones() == 1 {
+            self.parity.set(self.parity ^ (next >> self.ring.slots.ilog2() as i32));
+            self.slot.set(next & (self.ring.slots - 1));
+        } else {
+            let wraps = next.eq(self.ring.slots);
+            self.parity.set(self.parity ^ wraps.select(1, 0));
+            self.slot.set(wraps.select(0, next));
+        }
+        taken
+    }
+}
+
+/// The end of a ring that fills slots.
+pub struct Sender(Cursor);
+
+impl Sender {
+    /// Waits for the next slot to be free.
+    pub fn acquire(&self) -> Vacant {
+        let (data, full) = self.0.next(self.0.ring.empty, self.0.ring.full);
+        Vacant { data, full }
+    }
+}
+
+/// A slot to fill. One arrival at `full` hands it to the readers.
+#[must_use]
+pub struct Vacant {
+    /// Where the slot starts.
+    pub data: Shared,
+    /// What readers wait on.
+    pub full: Barrier,
+}
+
+/// The end of a ring that reads slots.
+pub struct Receiver(Cursor);
+
+impl Receiver {
+    /// Waits for the next slot to be filled.
+    pub fn wait(&self) -> Filled {
+        let (data, empty) = self.0.next(self.0.ring.full, self.0.ring.empty);
+        Filled { data, empty, cluster: self.0.ring.cluster }
+    }
+}
+
+/// A slot to read and then release.
+#[must_use]
+pub struct Filled {
+    data: Shared,
+    empty: Barrier,
+    cluster: i32,
+}
+
+impl Filled {
+    /// Where the slot starts. What is made from the reference keeps the slot from being released.
+    pub fn data(&self) -> &Shared {
+        &self.data
+    }
+
+    /// Gives the slot back on behalf of the whole warp, all of which calls this.
+    pub fn release(self) {
+        match self.cluster {
+            1 => when(elect(), || self.empty.arrive()),
+            ctas => when(lane().lt(ctas), || self.empty.arrive_in(lane())),
+        }
+    }
+
+    /// Gives the slot back from a warp in which only one thread runs.
+    pub fn release_alone(self) {
+        assert_eq!(self.cluster, 1);
+        self.empty.arrive();
+    }
+}

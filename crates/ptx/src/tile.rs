@@ -1,0 +1,186 @@
+//! Matrices in shared memory and in registers.
+
+use crate::device::Swizzle;
+use crate::ir::{Half, Op};
+use crate::record::emit;
+use crate::{F32, I32, Reg, Shared, U32, lane};
+
+/// The layout of a matrix of 16-bit elements in shared memory: panels of columns, one after another, each as wide as
+/// the swizzle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TileShape {
+    /// A multiple of 8.
+    pub rows: u32,
+    /// A multiple of 8.
+    pub columns: u32,
+    /// Sets the width of a panel.
+    pub swizzle: Swizzle,
+}
+
+impl TileShape {
+    /// The length of a panel's row.
+    pub fn row_bytes(self) -> u32 {
+        self.swizzle as u32
+    }
+
+    /// The columns in a panel.
+    pub fn panel_columns(self) -> u32 {
+        self.row_bytes() / 2
+    }
+
+    /// The number of panels; the last may be partly unused.
+    pub fn panels(self) -> u32 {
+        self.columns.div_ceil(self.panel_columns())
+    }
+
+    /// The size of one panel.
+    pub fn panel_bytes(self) -> u32 {
+        self.rows * self.row_bytes()
+    }
+
+    /// The size of the matrix.
+    pub fn bytes(self) -> u32 {
+        self.panels() * self.panel_bytes()
+    }
+
+    /// The matrix of this shape that starts at `start`.
+    pub fn at(self, start: &Shared) -> SharedTile<'_> {
+        SharedTile { start, shape: self }
+    }
+
+    /// The offset of row 0's element in `column`, before swizzling.
+    pub(crate) fn column_offset(self, column: u32) -> u32 {
+        column / self.panel_columns() * self.panel_bytes() + column % self.panel_columns() * 2
+    }
+}
+
+/// A matrix in shared memory.
+#[derive(Clone, Copy)]
+pub struct SharedTile<'a> {
+    pub(crate) start: &'a Shared,
+    pub(crate) shape: TileShape,
+}
+
+impl SharedTile<'_> {
+    /// The 16 bytes that this lane names when a warp moves the 16×16 block at `first_row` and `column`.
+    fn block_address(self, first_row: I32, column: u32) -> Shared {
+        let (lane, shape) = (lane(), self.shape);
+        let row_offset = (lane & 15) * shape.row_bytes() as i32;
+        let swizzle = (row_offset >> 3) & (shape.row_bytes() as i32 - 16);
+        let within_row = (column % shape.panel_columns() * 2) as i32;
+        let panel = (shape.column_offset(column) as i32) - within_row;
+        let within_panel = (row_offset + ((lane & 16) ^ swizzle)) ^ within_row;
+        self.start.plus(first_row * shape.row_bytes() as i32).plus(within_panel).plus(panel)
+    }
+
+    /// Reads the 16 rows from `first_row` into the warp's registers, with the columns rounded up to a multiple of 16.
+    pub fn read(self, first_row: I32) -> Fragments {
+        let fragments = Fragments::undefined(self.shape.columns.next_multiple_of(16));
+        for (column, block) in (0..).step_by(16).zip(fragments.0.chunks(4)) {
+            let from = self.block_address(first_row, column).address();
+            emit(Op::LoadMatrix { dst: block.iter().map(|pair| pair.0).collect(), from });
+        }
+        fragments
+    }
+
+    /// Writes the warp's 16 rows from `first_row`, and makes them visible to the copy engine once the warp has met.
+    pub fn write(self, first_row: I32, fragments: &Fragments) {
+        for (column, block) in (0..).step_by(16).zip(fragments.0.chunks(4)) {
+            let to = self.block_address(first_row, column).address();
+            emit(Op::StoreMatrix { to, values: block.iter().map(|pair| pair.0).collect() });
+        }
+        emit(Op::FenceAsyncProxy);
+    }
+}
+
+/// A warp's 16 rows of a float matrix, as the tensor cores lay them out.
+///
+/// A thread holds parts of two rows, [`Accumulator::row_in_warp`]: two neighbouring columns out of every eight.
+#[derive(Clone)]
+pub struct Accumulator(pub(crate) Vec<F32>);
+
+impl Accumulator {
+    /// A matrix that holds nothing yet.
+    pub fn undefined(columns: u32) -> Self {
+        Self((0..columns / 2).map(|_| Reg::undefined()).collect())
+    }
+
+    /// Which of the warp's rows is the thread's first (0) or second (1).
+    pub fn row_in_warp(row: usize) -> I32 {
+        (lane() >> 2) + 8 * row as i32
+    }
+
+    /// The first column that the thread holds.
+    pub fn first_column() -> I32 {
+        (lane() & 3) * 2
+    }
+
+    /// How far past [`Accumulator::first_column`] the thread's `index`th element of a row lies.
+    pub fn column_offset(index: usize) -> i32 {
+        (index / 2 * 8 + index % 2) as i32
+    }
+
+    /// How many of the thread's elements of a row lie before `column`, if the row goes on for ever.
+    pub fn elements_before(column: I32) -> I32 {
+        let distance = (column - Self::first_column()).max(0);
+        (distance >> 3) * 2 + (distance & 7).min(2)
+    }
+
+    /// The number of columns.
+    pub fn columns(&self) -> u32 {
+        self.0.len() as u32 * 2
+    }
+
+    /// The thread's elements of its first or second row.
+    pub fn row(&self, row: usize) -> Vec<F32> {
+        self.0.chunks(2).skip(row).step_by(2).flatten().copied().collect()
+    }
+
+    /// A new matrix of `f(element, row, index in the thread's part of the row)`.
+    pub fn map(&self, mut f: impl FnMut(F32, usize, usize) -> F32) -> Self {
+        Self(self.0.iter().enumerate().map(|(i, &element)| f(element, i / 2 % 2, i / 4 * 2 + i % 2)).collect())
+    }
+
+    /// Like [`Accumulator::map`], in place.
+    pub fn update(&self, mut f: impl FnMut(F32, usize, usize) -> F32) {
+        self.map(|element, row, index| {
+            element.set(f(element, row, index));
+            element
+        });
+    }
+
+    /// Combines the thread's elements of each row, in two chains so that neither waits on the other.
+    pub fn reduce_rows(&self, combine: impl Fn(F32, F32) -> F32) -> [F32; 2] {
+        [0, 1].map(|row| {
+            let pairs = self.row(row).as_chunks::<2>().0.to_vec();
+            let chains = pairs.into_iter().reduce(|[a, b], [c, d]| [combine(a, c), combine(b, d)]);
+            let [even, odd] = chains.expect("a matrix has columns");
+            combine(even, odd)
+        })
+    }
+
+    /// The matrix rounded to 16 bits.
+    pub fn round(&self, to: Half) -> Fragments {
+        Fragments(self.0.as_chunks().0.iter().map(|&pair| U32::pack(to, pair)).collect())
+    }
+}
+
+/// A warp's 16 rows of a 16-bit matrix: an [`Accumulator`] with each pair of columns in one register.
+pub struct Fragments(pub(crate) Vec<U32>);
+
+impl Fragments {
+    /// A matrix that holds nothing yet.
+    pub fn undefined(columns: u32) -> Self {
+        Self((0..columns / 4).map(|_| Reg::undefined()).collect())
+    }
+
+    /// Overwrites the matrix.
+    pub fn set(&self, other: &Self) {
+        self.0.iter().zip(&other.0).for_each(|(pair, &value)| pair.set(value));
+    }
+
+    /// The matrix in single precision.
+    pub fn widen(&self, from: Half) -> Accumulator {
+        Accumulator(self.0.iter().flat_map(|pair| pair.unpack(from)).collect())
+    }
+}

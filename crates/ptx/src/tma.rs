@@ -1,0 +1,58 @@
+//! Bulk copies between tensors in global memory and tiles in shared memory.
+
+use crate::ir::{Op, Source};
+use crate::record::emit;
+use crate::{Barrier, I32, SharedTile, TileShape, U64, Value};
+
+/// A kernel's tensor map, whose box is one panel wide. One thread issues each copy.
+///
+/// `at` gives the coordinates of a tile along all axes but the innermost, which each panel fills in.
+#[derive(Clone, Copy)]
+pub struct TensorMapParameter(pub(crate) U64);
+
+impl TensorMapParameter {
+    /// Brings the map itself into the descriptor cache.
+    pub fn warm(self) {
+        emit(Op::TensorMapPrefetch { map: self.0.0 });
+    }
+
+    /// Starts copying into `tile`, from `first_row` down, in each of the `cluster` CTAs. `done` counts the bytes.
+    pub fn load(self, tile: SharedTile, first_row: I32, at: [I32; 4], done: Barrier, cluster: u32) {
+        let multicast = (cluster > 1).then(|| (1 << cluster) - 1);
+        let start = tile.start.plus(first_row * tile.shape.row_bytes() as i32);
+        for (offset, at) in panels(tile.shape, at) {
+            let to = start.plus(offset).address();
+            emit(Op::TensorLoad { to, map: self.0.0, at, barrier: done.0.address(), multicast });
+        }
+    }
+
+    /// Starts bringing a tile of this shape into the second-level cache.
+    pub fn prefetch(self, shape: TileShape, at: [I32; 4]) {
+        panels(shape, at).for_each(|(_, at)| emit(Op::TensorPrefetch { map: self.0.0, at }));
+    }
+
+    /// Starts copying out of `tile`; [`commit_stores`] must follow.
+    pub fn store(self, tile: SharedTile, at: [I32; 4]) {
+        for (offset, at) in panels(tile.shape, at) {
+            emit(Op::TensorStore { map: self.0.0, at, from: tile.start.plus(offset).address() });
+        }
+    }
+}
+
+/// Each panel's offset in its tile, and its coordinates in the tensor.
+fn panels(shape: TileShape, at: [I32; 4]) -> impl Iterator<Item = (i32, Vec<Source>)> {
+    (0..shape.columns).step_by(shape.panel_columns() as usize).map(move |column| {
+        let coordinates = [column.source()].into_iter().chain(at.map(Value::source));
+        (shape.column_offset(column) as i32, coordinates.collect())
+    })
+}
+
+/// Closes the group of stores that this thread has started.
+pub fn commit_stores() {
+    emit(Op::BulkCommit);
+}
+
+/// Waits until this thread's committed stores have read their tiles.
+pub fn await_store_sources() {
+    emit(Op::BulkWaitRead { pending: 0 });
+}
