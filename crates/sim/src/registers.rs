@@ -83,7 +83,6 @@ impl Registers {
     }
 
     /// Reads all lanes, of which those in `needed` must be defined.
-    #[inline(always)]
     pub fn read<T: Value>(&self, source: Source, needed: Mask) -> Result<Lanes<T>> {
         let register = match source {
             Source::Register(register) => register,
@@ -103,7 +102,6 @@ impl Registers {
     }
 
     /// Writes the `active` lanes, of which those in `defined` get a meaningful value.
-    #[inline(always)]
     pub fn write<T: Value>(&mut self, to: Register, values: &Lanes<T>, active: Mask, defined: Mask) -> Result {
         let index = to.0 as usize;
         let status = &mut self.status[index];
@@ -122,6 +120,7 @@ impl Registers {
         self.fences += 1;
     }
 
+    #[inline]
     fn check_fenced(&self, Register(index): Register) -> Result {
         let fenced = self.status[index as usize].fences < self.fences;
         ensure!(fenced, MissingFence, "no wgmma.fence lies between the last write to register {index} and this wgmma");

@@ -23,7 +23,7 @@ pub enum Use {
     Read,
     Write,
     /// By `wgmma` or TMA, which expect this layout.
-    AsyncRead(Option<Swizzle>),
+    AsyncRead(Swizzle),
     AsyncWrite(Swizzle),
     BarrierInit,
 }
@@ -80,9 +80,11 @@ impl Access<'_> {
             (Use::Write, Use::AsyncRead(_)) if !self.clock.has_fenced(earlier.event) => {
                 fault!(MissingFence, "no proxy fence follows the write to shared address {address:#x}")
             }
-            (Use::AsyncWrite(written), Use::AsyncRead(read)) if read != Some(written) => {
-                let read = read.map_or("no swizzle".into(), |swizzle| format!("{swizzle:?}"));
-                fault!(WrongSwizzle, "shared address {address:#x} was written with {written:?} and is read with {read}")
+            (Use::AsyncWrite(written), Use::AsyncRead(read)) if read != written => {
+                fault!(
+                    WrongSwizzle,
+                    "shared address {address:#x} was written with {written:?} and is read with {read:?}"
+                )
             }
             _ => return Ok(()),
         };

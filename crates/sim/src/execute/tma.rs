@@ -111,8 +111,7 @@ impl Executor<'_> {
         let (place, instruction, swizzle) = (self.warp.place, self.warp.now().instruction, transfer.map.swizzle);
         let name = || format!("a TMA store of {place} lane {lane}");
         let groups = self.warp.stores[lane].get_or_insert_with(|| Groups::new(self.cluster.agents.add(name())));
-        let access =
-            Access { how: Use::AsyncRead(Some(swizzle)), event: groups.issue(instruction), clock: &self.warp.clock };
+        let access = Access { how: Use::AsyncRead(swizzle), event: groups.issue(instruction), clock: &self.warp.clock };
         let (shared, writer) = (&mut self.cluster.ctas[place.rank].shared, self.global.writer(place.cta));
         for (row, start) in transfer.rows().filter(|(row, _)| !row.inside.is_empty()) {
             let mut bytes = [0; LONGEST_ROW];

@@ -4,10 +4,11 @@ use rapt_ptx::device::Swizzle;
 use rapt_ptx::ir::{Half, Lhs, Register, Source};
 
 use super::Executor;
+use crate::clock::{Clock, Event};
 use crate::cluster::WARPGROUP;
-use crate::fault::{Result, ensure};
-use crate::lanes::WARP;
-use crate::product::{self, Columns, DEPTH, Rows, widen};
+use crate::fault::{Result, ensure, fault};
+use crate::lanes::lanewise;
+use crate::product::{Core, DEPTH, Left, transpose, widen_core};
 use crate::shared::{Access, CHUNK, Shared, Use, swizzled};
 
 /// A decoded matrix descriptor. Operands are made of 8 × 8 core matrices, each row of which is one chunk.
@@ -15,11 +16,8 @@ struct Descriptor {
     start: u32,
     leading_offset: u32,
     stride_offset: u32,
-    swizzle: Option<Swizzle>,
+    swizzle: Swizzle,
 }
-
-/// Eight rows of eight elements, as memory holds them.
-type Core = [[f32; 8]; 8];
 
 impl Descriptor {
     fn decode(bits: u64) -> Result<Self> {
@@ -30,41 +28,34 @@ impl Descriptor {
             "matrix descriptor {bits:#018x} sets a base offset or reserved bits"
         );
         let field = |shift: u32| ((bits >> shift) as u32 & 0x3FFF) * CHUNK;
-        let swizzle = [None, Some(Swizzle::B128), Some(Swizzle::B64), Some(Swizzle::B32)][(bits >> 62) as usize];
+        let swizzle = match bits >> 62 {
+            1 => Swizzle::B128,
+            2 => Swizzle::B64,
+            3 => Swizzle::B32,
+            _ => return Err(fault!(WrongSwizzle, "matrix descriptor {bits:#018x} has none, which is not simulated")),
+        };
         Ok(Self { start: field(0), leading_offset: field(16), stride_offset: field(32), swizzle })
     }
 
     /// The unswizzled address of the core matrix that is number `mn` along M or N, and `k` along K.
     fn core_address(&self, mn: u32, k: u32, mn_major: bool) -> u32 {
-        let chunks_in_row = self.row_bytes() / CHUNK;
-        self.start
-            + match self.swizzle {
-                None => mn * self.stride_offset + k * self.leading_offset,
-                Some(_) if mn_major => {
-                    mn / chunks_in_row * self.leading_offset + mn % chunks_in_row * CHUNK + k * self.stride_offset
-                }
-                Some(_) => mn * self.stride_offset + k * CHUNK,
-            }
+        if mn_major {
+            let cores_in_panel = self.swizzle as u32 / CHUNK;
+            let (panel, core) = (mn / cores_in_panel, mn % cores_in_panel);
+            self.start + panel * self.leading_offset + core * CHUNK + k * self.stride_offset
+        } else {
+            self.start + mn * self.stride_offset + k * CHUNK
+        }
     }
 
-    fn row_bytes(&self) -> u32 {
-        self.swizzle.map_or(CHUNK, |swizzle| swizzle as u32)
-    }
-
-    #[inline(always)]
-    fn read_core(&self, start: u32, format: Half, shared: &mut Shared, access: &Access) -> Result<Core> {
-        let access = Access { how: Use::AsyncRead(self.swizzle), ..*access };
+    fn read_core(&self, start: u32, format: Half, shared: &mut Shared, event: Event, clock: &Clock) -> Result<Core> {
+        let access = Access { how: Use::AsyncRead(self.swizzle), event, clock };
         let mut bytes = [[0; CHUNK as usize]; 8];
         for (row, bytes) in (0..).zip(&mut bytes) {
-            let address = start + row * self.row_bytes();
-            let address = self.swizzle.map_or(address, |swizzle| swizzled(address, swizzle));
+            let address = swizzled(start + row * self.swizzle as u32, self.swizzle);
             bytes.copy_from_slice(shared.touch(address, CHUNK, &access)?);
         }
-        let mut core = Core::default();
-        for (value, &bits) in core.as_flattened_mut().iter_mut().zip(bytes.as_flattened().as_chunks().0) {
-            *value = widen(format, u16::from_le_bytes(bits));
-        }
-        Ok(core)
+        Ok(widen_core(format, bytes.as_flattened()))
     }
 }
 
@@ -88,43 +79,32 @@ impl Executor<'_> {
         let keep = self.read_uniform::<u32>(accumulate)? != 0;
         self.require_whole_warpgroup([a_bits, b_bits])?;
 
-        let event = self.warp.products.issue(self.warp.control.next as u32);
-        let access = Access { how: Use::AsyncRead(None), event, clock: &self.warp.clock };
+        let (event, clock) = (self.warp.products.issue(self.warp.control.next as u32), &self.warp.clock);
         let (shared, registers) = (&mut self.cluster.ctas[self.warp.place.rank].shared, &mut self.warp.registers);
 
-        // The left operand is four core matrices: upper and lower rows of the first half of K, then of the second.
-        let mut rows: [Rows; 2] = [[[0.0; WARP]; DEPTH]; 2];
-        for index in 0..4 {
-            let (lower, half) = (index % 2, index / 2);
-            let mut core = Core::default();
-            if let Lhs::Registers(fragments) = a {
-                let words = registers.lend_operand(fragments[index], event.time)?;
-                for (pair, word) in core.as_flattened_mut().as_chunks_mut().0.iter_mut().zip(words) {
-                    *pair = [widen(format, word as u16), widen(format, (word >> 16) as u16)];
+        let mut cores = [Core::default(); 4];
+        for (index, core) in cores.iter_mut().enumerate() {
+            *core = match a {
+                Lhs::Registers(fragments) => {
+                    let words = registers.lend_operand(fragments[index], event.time)?;
+                    widen_core(format, lanewise(|lane| words[lane].to_le_bytes()).as_flattened())
                 }
-            } else {
-                let (a, m) = (Descriptor::decode(a_bits)?, self.warp.place.index % WARPGROUP * 2 + lower);
-                core = a.read_core(a.core_address(m as u32, half as u32, false), format, shared, &access)?;
-            }
-            for k in 0..8 {
-                rows[lower][8 * half + k] = crate::lanes::lanewise(|lane| core[lane / 4][k]);
-            }
+                Lhs::Shared(_) => {
+                    let (a, m) = (Descriptor::decode(a_bits)?, self.warp.place.index % WARPGROUP * 2 + index % 2);
+                    a.read_core(a.core_address(m as u32, index as u32 / 2, false), format, shared, event, clock)?
+                }
+            };
         }
-
-        let b = Descriptor::decode(b_bits)?;
+        let (left, b) = (Left::new(&cores), Descriptor::decode(b_bits)?);
         for (n, fragments) in (0..).zip(accumulator.chunks(4)) {
-            let mut columns = [Columns::default(); 2];
-            for half in 0..2 {
-                let core = b.read_core(b.core_address(n, half as u32, mn_major), format, shared, &access)?;
-                for k in 0..8 {
-                    for n in 0..8 {
-                        columns[n % 2][8 * half + k][n / 2] = if mn_major { core[k][n] } else { core[n][k] };
-                    }
-                }
+            let mut columns = [[0.0; 8]; DEPTH];
+            for (k, half) in (0..).zip(columns.as_chunks_mut().0) {
+                let core = b.read_core(b.core_address(n, k, mn_major), format, shared, event, clock)?;
+                *half = if mn_major { core } else { transpose(&core) };
             }
-            for (index, &register) in fragments.iter().enumerate() {
+            for (&register, terms) in fragments.iter().zip(&left.times(&columns)) {
                 let sums = registers.lend_accumulator(register, event.time, keep)?;
-                product::accumulate(sums, &rows[index / 2], &columns[index % 2]);
+                *sums = lanewise(|lane| (f32::from_bits(sums[lane]) + terms[lane]).to_bits());
             }
         }
         Ok(())

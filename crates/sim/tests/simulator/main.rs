@@ -57,13 +57,13 @@ impl Small {
     }
 }
 
-/// Checks that every schedule ends in a report that holds all of `phrases`.
+/// Checks that every schedule ends in a report that holds all of `phrases`. A `|` separates alternatives.
 #[track_caller]
 fn assert_reports<T>(run: impl Fn(u64) -> Result<T, DeviceError>, phrases: &[&str]) {
     for seed in SEEDS {
         let Err(DeviceError(report)) = run(seed) else { panic!("seed {seed} found no fault") };
         assert!(
-            phrases.iter().all(|phrase| report.contains(phrase)),
+            phrases.iter().all(|phrase| phrase.split('|').any(|words| report.contains(words))),
             "seed {seed} lacks one of {phrases:?}:\n{report}"
         );
     }

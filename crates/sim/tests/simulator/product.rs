@@ -199,6 +199,10 @@ fn retain(block: &mut Vec<Statement>, edit: &mut impl FnMut(&mut Op) -> bool) {
     });
 }
 
+fn is_barrier_wait(op: &Op) -> bool {
+    matches!(op, Op::BarrierWait { .. })
+}
+
 #[test]
 fn every_layout_gives_the_exact_product() {
     for swizzle in [Swizzle::B32, Swizzle::B64, Swizzle::B128] {
@@ -217,21 +221,22 @@ fn every_layout_gives_the_exact_product() {
 #[test]
 fn a_missing_wait_for_a_full_slot() {
     // Depending on the schedule, the read comes before the copy is issued or while it is in flight.
-    let wait = |op: &Op| matches!(op, Op::BarrierWait { .. });
-    PRODUCT.assert_omission_reports(wait, 1, &["shared address", "Wgmma"]);
+    PRODUCT.assert_omission_reports(is_barrier_wait, 1, &["race:|uninitialised read:", "shared address", "Wgmma"]);
 }
 
 #[test]
 fn a_missing_wait_for_an_empty_slot() {
-    let mut program = PRODUCT.program();
-    let mut waits = 0..;
-    retain(&mut program.kernel.body, &mut |op| !matches!(op, Op::BarrierWait { .. }) || waits.next() != Some(3));
-    assert_reports(|seed| PRODUCT.run(&program, seed, |_| {}), &["warp 4 lane 0"]);
+    // The producer overwrites a slot, or announces its next copy while the last is in flight.
+    PRODUCT.assert_omission_reports(is_barrier_wait, 3, &["race:|one arrival too many", "warp 4 lane 0"]);
 }
 
 #[test]
 fn a_missing_barrier_after_initialisation() {
-    PRODUCT.assert_omission_reports(|op| *op == Op::SyncCluster, 0, &["mbarrier", "BarrierWait"]);
+    PRODUCT.assert_omission_reports(
+        |op| *op == Op::SyncCluster,
+        0,
+        &["race:|uninitialised read:", "mbarrier", "BarrierWait"],
+    );
 }
 
 #[test]
@@ -243,7 +248,7 @@ fn a_missing_wait_for_a_store() {
 #[test]
 fn a_missing_wait_for_the_product() {
     let wait = |op: &Op| matches!(op, Op::WgmmaWait { .. });
-    PRODUCT.assert_omission_reports(wait, 0, &["wgmma"]);
+    PRODUCT.assert_omission_reports(wait, 0, &["register in flight:", "Pack"]);
 }
 
 #[test]
