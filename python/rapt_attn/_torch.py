@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -14,12 +14,14 @@ from . import _native
 
 _FRAMEWORK = sys.modules[__name__]
 _OUT = _native.OPERANDS.index("out")
+# Recent torch is removing TorchScript.
+_is_jit_tracing = getattr(torch._C, "_get_tracing_state", lambda: None)
 
 
 def attention(tensors: list[Any], options: tuple[Any, ...], out_dtype: object) -> Any:
     if is_dynamo_compiling():
         return torch.compiler.disable(attention)(tensors, options, out_dtype)
-    if _get_tracing_state() or _are_functorch_transforms_active() or (_len_torch_dispatch_stack() and _is_fx_tracing()):
+    if _is_jit_tracing() or _are_functorch_transforms_active() or (_len_torch_dispatch_stack() and _is_fx_tracing()):
         raise NotImplementedError(
             "rapt_attn cannot run under torch.jit.trace, torch.export, make_fx or torch.func yet; "
             "eager mode, torch.compile and CUDA graphs are supported"

@@ -1,5 +1,6 @@
 """Rapt as an attention implementation of Hugging Face transformers."""
 
+import functools
 import sys
 from typing import Any
 
@@ -12,19 +13,21 @@ from ._attention import attention
 from ._spans import attach_spans, spans_of
 
 # Keywords that would change the result. Models also pass on many that have nothing to do with attention.
-_NOT_BUILT = ("softcap", "s_aux", "sinks", "indices", "block_indices", "head_mask", "cache", "block_table")
+_NOT_BUILT = ("softcap", "s_aux", "sinks", "indices", "block_indices", "head_mask")
 
 
 def register() -> None:
-    AttentionInterface.register("rapt", attention_forward)
-    AttentionMaskInterface.register("rapt", make_mask)
+    AttentionInterface.register("rapt", torch.compiler.disable(attention_forward))
+    AttentionMaskInterface.register("rapt", torch.compiler.disable(make_mask))
 
 
 def make_mask(*, config: object = None, **arguments: Any) -> Tensor | None:
     """Makes the boolean mask that sdpa would get, since some models go on to slice or combine it."""
-    _require_attention_interface(config)
-    if torch.compiler.is_compiling():
-        return sdpa_mask(**arguments)
+    model_code = type(config).__module__.replace(".configuration_", ".modeling_")
+    if _misreads_masks(model_code):
+        raise NotImplementedError(
+            f'{model_code} cannot run on "rapt", which needs a model that supports sdpa through AttentionInterface'
+        )
     # Only a tensor made outside inference mode records that it has been overwritten.
     with torch.inference_mode(False):
         mask = sdpa_mask(**arguments)
@@ -33,17 +36,17 @@ def make_mask(*, config: object = None, **arguments: Any) -> Tensor | None:
     return mask
 
 
-def _require_attention_interface(config: object) -> None:
-    """Refuses a model with attention code of its own, which would add the boolean mask to its scores."""
-    model_code = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
-    if model_code and ".modeling_" in model_code.__name__ and _has_own_attention(vars(model_code)):
-        raise NotImplementedError(
-            f'{model_code.__name__} does not use transformers\' AttentionInterface, so it cannot run on "rapt"'
-        )
+@functools.cache
+def _misreads_masks(model_code: str) -> bool:
+    """Whether a model would add a boolean mask to its scores, or forget to be causal without one.
 
-
-def _has_own_attention(names: dict[str, Any]) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names)
+    transformers makes this check only for its own implementations.
+    """
+    names = vars(sys.modules[model_code]) if ".modeling_" in model_code and model_code in sys.modules else {}
+    if not any(name.endswith("Attention") for name in names):
+        return False
+    supports_sdpa = any(isinstance(item, type) and getattr(item, "_supports_sdpa", False) for item in names.values())
+    return not (supports_sdpa and "ALL_ATTENTION_FUNCTIONS" in names)
 
 
 def attention_forward(
@@ -64,8 +67,7 @@ def attention_forward(
     options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "bias": position_bias}
 
     if attention_mask is None:
-        if k.shape[1] > (keywords.get("sliding_window") or sys.maxsize):
-            raise NotImplementedError('"rapt" supports sliding_window only where the model also passes its mask')
+        _refuse_unmasked_window(keywords.get("sliding_window"), k.shape[1])
         # With no mask, a lone query sees every key, and several queries start at the first key.
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         options.update(causal=bool(causal) and q.shape[1] > 1, align="top-left")
@@ -89,6 +91,11 @@ def _refuse_unsupported(keywords: dict[str, Any]) -> None:
             raise NotImplementedError(f'"rapt" does not support {name} yet; use attn_implementation="eager"')
     if keywords.get("output_attentions"):
         raise NotImplementedError('"rapt" never stores attention weights; output_attentions needs "eager"')
+
+
+def _refuse_unmasked_window(window: int | tuple[int, int] | None, keys: int) -> None:
+    if window and keys > (window if isinstance(window, int) else min(window)):
+        raise NotImplementedError('"rapt" supports sliding_window only where the model also passes its mask')
 
 
 def _operands(*tensors: Tensor) -> list[Tensor]:

@@ -1,0 +1,76 @@
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import rapt_attn as ra
+from plain import qkv
+
+DTYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
+
+
+def to_numpy(tensor):
+    return tensor.float().numpy().astype(DTYPES[tensor.dtype])
+
+
+@pytest.fixture
+def arrays():
+    return [to_numpy(x) for x in qkv(dtype=torch.float32)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_arrays_give_what_tensors_give(dtype):
+    tensors, mask, used = qkv(dtype=dtype), torch.rand(37, 53) < 0.8, torch.tensor([20, 53])
+    expected = ra.attention(*tensors, mask=mask, seqused_k=used, return_lse=True)
+    results = ra.attention(*map(to_numpy, tensors), mask=mask.numpy(), seqused_k=used.numpy(), return_lse=True)
+    for result, tensor in zip(results, expected, strict=True):
+        assert type(result) is np.ndarray
+        np.testing.assert_array_equal(result, to_numpy(tensor), strict=True)
+
+
+FORMS = {
+    "read-only": lambda x: np.broadcast_to(x, x.shape),
+    "negative strides": lambda x: np.flip(np.flip(x).copy()),
+    "column-major": np.asfortranarray,
+    "other byte order": lambda x: x.astype(x.dtype.newbyteorder()),
+    "unaligned": lambda x: np.frombuffer(b"." + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_any_form_of_array(arrays, form):
+    np.testing.assert_array_equal(ra.attention(*map(form, arrays)), ra.attention(*arrays), strict=True)
+
+
+def test_out_and_out_dtype(arrays):
+    halves = [x.astype(np.float16) for x in arrays]
+    out = np.flip(np.empty_like(arrays[0]))
+    assert ra.attention(*halves, out=out, scale=np.float32(0.5), causal=np.True_) is out
+    np.testing.assert_array_equal(out, ra.attention(*halves, out_dtype=np.float32, scale=0.5, causal=True), strict=True)
+
+
+def test_bad_arrays(arrays):
+    q, k, v = arrays
+    with pytest.raises(ValueError, match="out must be writeable"):
+        ra.attention(q, k, v, out=FORMS["read-only"](q.copy()))
+    with pytest.raises(ValueError, match="q has dtype float64"):
+        ra.attention(*(x.astype(np.float64) for x in arrays))
+    with pytest.raises(TypeError, match="v must be a dense tensor of numbers"):
+        ra.attention(q, k, v.astype(object))
+    for other in (torch.from_numpy(k), np.ma.masked_less(k, 0)):
+        with pytest.raises(TypeError, match="k must be a plain numpy"):
+            ra.attention(q, other, v)
+
+
+def test_only_the_framework_in_use_is_imported():
+    script = """if True:
+        import sys, rapt_attn
+        assert not {"numpy", "torch", "transformers"} & set(sys.modules)
+        import numpy
+        rapt_attn.attention(*numpy.ones((3, 1, 2, 1, 8), "float32"))
+        assert "torch" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
