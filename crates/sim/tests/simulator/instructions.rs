@@ -22,7 +22,7 @@ fn assert_lanes(device: impl FnOnce(I32) -> I32, host: impl Fn(i32) -> i32) {
 fn lanes_diverge_and_meet_again() {
     let device = |lane: I32| {
         let total = var(0);
-        for_each(0, lane, |outer| {
+        for_each(0, lane, 1, |outer| {
             let inner = var(0);
             repeat(|exit| {
                 branch((lane & 1).eq(0), || exit.when(inner.ge(outer)), || when(inner.eq(3), || exit.when(var(true))));

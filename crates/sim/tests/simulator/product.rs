@@ -76,7 +76,7 @@ impl Product {
                 a_map.load(a_shape.at(&slot.data), zero, at, slot.full, 1);
                 let sender = b_ring.sender();
                 let share = (cta_index() & (self.cluster as i32 - 1)) * (b_shape.rows / self.cluster) as i32;
-                for_each(0, BLOCKS as i32, |block| {
+                for_each(0, BLOCKS as i32, 1, |block| {
                     let slot = sender.acquire();
                     slot.full.arrive_expecting(b_shape.bytes());
                     b_map.load(b_shape.at(&slot.data), share, [share, block, zero, zero], slot.full, self.cluster);
@@ -84,7 +84,7 @@ impl Product {
             };
             let consume = || {
                 let (a_slot, receiver) = (a_ring.receiver().wait(), b_ring.receiver());
-                for_each(0, BLOCKS as i32, |block| {
+                for_each(0, BLOCKS as i32, 1, |block| {
                     let b_slot = receiver.wait();
                     let sum = self.multiply(a_shape.at(a_slot.data()), b_shape.at(b_slot.data()), warp);
                     b_slot.release();
