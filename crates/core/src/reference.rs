@@ -157,19 +157,7 @@ impl Inputs<'_> {
     fn element(&self, operand: Operand, index: [usize; 4]) -> f64 {
         let view = &self.problem.views[operand];
         assert!(index.iter().zip(view.shape).all(|(&i, size)| i < size), "{index:?} is outside {}", operand.name());
-        let first = self.addresses[operand] as *const u8;
-        let element = first.wrapping_offset(view.offset(index) * view.dtype.bytes() as isize);
         // SAFETY: the index is inside the view, which the caller of `forward` promised is readable.
-        unsafe {
-            match view.dtype {
-                DType::F16 => element.cast::<f16>().read_unaligned().into(),
-                DType::BF16 => element.cast::<bf16>().read_unaligned().into(),
-                DType::F32 => element.cast::<f32>().read_unaligned().into(),
-                DType::F64 => element.cast::<f64>().read_unaligned(),
-                DType::Bool => element.read().into(),
-                DType::I32 => element.cast::<i32>().read_unaligned().into(),
-                DType::I64 => element.cast::<i64>().read_unaligned() as f64,
-            }
-        }
+        unsafe { view.read(self.addresses[operand], index) }
     }
 }

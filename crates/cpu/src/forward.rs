@@ -11,7 +11,7 @@ use crate::grid::Scratch;
 use crate::isa::{InstructionSet, Isa, Job};
 use crate::kernel::Kernel;
 use crate::pool;
-use crate::schedule::{Blocking, Schedule};
+use crate::schedule::{self, Blocking, Schedule};
 use crate::tensor::{Element, Tensor};
 
 /// The widest head. It bounds each thread's working memory.
@@ -48,7 +48,8 @@ impl Forward {
                 )));
             }
         }
-        let instruction_set = instruction_set.for_inputs(dtype);
+        let uses_pairs = dtype == DType::BF16 && !schedule::has_few_rows(problem);
+        let instruction_set = if uses_pairs { instruction_set } else { instruction_set.without_pairs() };
         Ok(Self { problem: problem.clone(), instruction_set, blocking: Blocking::new(problem) })
     }
 

@@ -10,11 +10,11 @@ use rapt_core::{DType, Operand, Operands, Problem};
 use crate::grid::{Grid, Scratch};
 use crate::isa::{Isa, Vector};
 use crate::pack;
-use crate::product::Product;
-use crate::schedule::{BAND_ROWS, Blocking, Tile};
+use crate::product::{self, Product};
+use crate::schedule::{BAND_ROWS, Blocking, FEW_ROWS, Tile};
 use crate::score::Interpreter;
 use crate::softmax::{self, Normaliser, Softmax};
-use crate::tensor::{Element, Tensor};
+use crate::tensor::{Dense, Element, Row, Tensor};
 
 /// The forward pass of one call, for inputs of type `E`.
 pub(crate) struct Kernel<'a, I, E> {
@@ -112,10 +112,15 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
                 for block in blocks {
                     let block = block * self.block_keys..key_end.min((block + 1) * self.block_keys);
                     let slots = tile.sequence.keys.start + block.start..tile.sequence.keys.start + block.end;
-                    let matrix =
-                        |operand| self.tensors[operand].matrix::<E>(tile.sequence.index, tile.kv_head, slots.clone());
-                    pack::keys(isa, matrix(Operand::K), &mut keys);
-                    pack::values(isa, matrix(Operand::V), &mut values);
+                    let (sequence, head) = (tile.sequence.index, tile.kv_head);
+                    let k = self.tensors[Operand::K].matrix::<E>(sequence, head, slots.clone());
+                    let v = self.tensors[Operand::V].matrix::<E>(sequence, head, slots);
+                    let in_place =
+                        Dense::of_matrix(k).zip(Dense::of_matrix(v)).filter(|_| !I::PAIRS && rows <= FEW_ROWS);
+                    if in_place.is_none() {
+                        pack::keys(isa, k, &mut keys);
+                        pack::values(isa, v, &mut values);
+                    }
 
                     for top in (0..rows).step_by(BAND_ROWS) {
                         let band = top..rows.min(top + BAND_ROWS);
@@ -124,8 +129,13 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
                             continue;
                         }
                         let (rows, vectors) = (band.len(), seen.div_ceil(I::LANES));
-                        let (left, right, out) = (queries.below(top), keys.below(0), scores.below(0));
-                        Product { left, right, out, carry: None, rows, depth, vectors }.compute(isa);
+                        if let Some((k, _)) = in_place {
+                            product::dot_rows(isa, &queries, rows, k, &mut scores);
+                        } else {
+                            let (left, right, out) =
+                                (queries.below(top), Dense::of_grid(&keys, depth, vectors), scores.below(0));
+                            Product::<_, _, false> { left, right, out, carry: None, rows }.compute(isa);
+                        }
 
                         let mut carry = [Zeroable::zeroed(); BAND_ROWS];
                         for (row, position) in self.positions(tile, band.clone()).enumerate() {
@@ -141,9 +151,13 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
                             self.softmax.weigh(normaliser, &mut scores[row][..vectors]);
                         }
 
-                        let (left, right, out) = (scores.below(0), values.below(0), sums.below(top));
-                        let (carry, depth) = (Some(&carry[..]), seen.div_ceil(I::PER_WORD));
-                        Product { left, right, out, carry, rows, depth, vectors: value_vectors }.compute(isa);
+                        let (left, out, carry) = (scores.below(0), sums.below(top), Some(&carry[..]));
+                        if let Some((_, right)) = in_place {
+                            Product::<_, _, true> { left, right, out, carry, rows }.compute(isa);
+                        } else {
+                            let right = Dense::of_grid(&values, seen.div_ceil(I::PER_WORD), value_vectors);
+                            Product::<_, _, false> { left, right, out, carry, rows }.compute(isa);
+                        }
                     }
                 }
                 Progress { sums, normalisers }
@@ -209,7 +223,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     }
 
     #[inline(always)]
-    fn store_quotients(&self, out: crate::tensor::Row<impl Element>, sums: &[Vector<I>], total: f32) {
+    fn store_quotients(&self, out: Row<impl Element>, sums: &[Vector<I>], total: f32) {
         let isa = self.isa;
         for index in 0..self.value_vectors() {
             let quotient =

@@ -7,9 +7,6 @@ use crate::grid::Grid;
 use crate::isa::{Isa, MAX_LANES, Vector};
 use crate::tensor::{Element, Matrix};
 
-/// How many rows ahead of the copy memory is fetched. The hardware does not follow rows that lie pages apart.
-const PREFETCH_ROWS: usize = 16;
-
 /// Transposes `keys`: each row of `packed` gets one word of every key. Rows are written a vector's lanes at a time.
 #[inline(never)]
 pub(crate) fn keys<I: Isa, E: Element>(isa: I, keys: Matrix<E>, packed: &mut Grid<Vector<I>>) {
@@ -19,7 +16,7 @@ pub(crate) fn keys<I: Isa, E: Element>(isa: I, keys: Matrix<E>, packed: &mut Gri
             for column in 0..keys.height().div_ceil(I::LANES) {
                 let first = column * I::LANES;
                 for key in first..first + I::LANES {
-                    keys.prefetch(isa, key + PREFETCH_ROWS);
+                    keys.prefetch(isa, key);
                 }
                 for index in 0..keys.width().div_ceil(I::LANES * I::PER_WORD) {
                     let mut square = [Zeroable::zeroed(); MAX_LANES];
@@ -45,7 +42,7 @@ pub(crate) fn values<I: Isa, E: Element>(isa: I, values: Matrix<E>, packed: &mut
             for word in 0..values.height().div_ceil(I::PER_WORD) {
                 let key = word * I::PER_WORD;
                 for key in key..key + I::PER_WORD {
-                    values.prefetch(isa, key + PREFETCH_ROWS);
+                    values.prefetch(isa, key);
                 }
                 for (index, vector) in packed[word][..values.width().div_ceil(I::LANES)].iter_mut().enumerate() {
                     *vector = values.row(key).floats(isa, index * I::LANES);

@@ -1,39 +1,40 @@
 //! The register-tiled matrix product behind both `Q·Kᵀ` and `P·V`.
 
 use bytemuck::Zeroable;
+use pulp::Simd;
 
 use crate::grid::Grid;
-use crate::isa::{Isa, Vector};
+use crate::isa::{Isa, MAX_LANES, Vector};
+use crate::tensor::{Dense, Element};
 
 /// The height of a register tile.
 pub(crate) const TILE_ROWS: usize = 6;
 
 /// `out = carry·out + left·right`, where `carry` has one factor for each row.
-pub(crate) struct Product<'a, I: Isa> {
-    /// `rows` rows of `depth` words.
+///
+/// `IN_PLACE` says that `right` is the caller's memory rather than a packed copy, and so is not yet in cache.
+pub(crate) struct Product<'a, I: Isa, E, const IN_PLACE: bool> {
+    /// `rows` rows, with a word for each row of `right`.
     pub left: Grid<'a, Vector<I>>,
-    /// `depth` rows of `vectors` vectors.
-    pub right: Grid<'a, Vector<I>>,
-    /// `rows` rows of `vectors` vectors.
+    pub right: Dense<'a, I, E>,
+    /// `rows` rows, as wide as those of `right`.
     pub out: Grid<'a, Vector<I>>,
     /// If absent, `out` is overwritten.
     pub carry: Option<&'a [Vector<I>]>,
     pub rows: usize,
-    pub depth: usize,
-    pub vectors: usize,
 }
 
-impl<I: Isa> Product<'_, I> {
+impl<I: Isa, E: Element, const IN_PLACE: bool> Product<'_, I, E, IN_PLACE> {
     #[inline(never)]
     pub fn compute(mut self, isa: I) {
-        assert!(self.rows * self.left.stride <= self.left.vectors.len() && self.depth <= self.left.stride * I::LANES);
-        assert!(self.depth * self.right.stride <= self.right.vectors.len() && self.vectors <= self.right.stride);
+        assert!(self.rows * self.left.stride <= self.left.vectors.len());
+        assert!(self.right.height() <= self.left.stride * I::LANES);
         isa.enter(
             #[inline(always)]
             || {
                 let mut column = 0;
-                while column < self.vectors {
-                    let width = next_piece(self.vectors - column, I::TILE_VECTORS);
+                while column < self.right.vectors() {
+                    let width = next_piece(self.right.vectors() - column, I::TILE_VECTORS);
                     match width {
                         4 if I::TILE_VECTORS >= 4 => self.panel::<4>(isa, column),
                         3 if I::TILE_VECTORS >= 3 => self.panel::<3>(isa, column),
@@ -66,13 +67,19 @@ impl<I: Isa> Product<'_, I> {
     #[inline(always)]
     fn tile<const HEIGHT: usize, const WIDTH: usize>(&mut self, isa: I, top: usize, column: usize) {
         let left = self.left.vectors[top * self.left.stride..].as_ptr().cast::<f32>();
-        let (left_stride, right) = (self.left.stride * I::LANES, self.right.vectors.as_ptr());
+        let (left_stride, right) = (self.left.stride * I::LANES, self.right);
         let mut sums = [[Vector::<I>::zeroed(); WIDTH]; HEIGHT];
-        for step in 0..self.depth {
-            // SAFETY: `compute` checked that `right` has `depth` rows of `vectors` vectors, and the tile lies within.
-            let factors = unsafe { right.add(step * self.right.stride + column).cast::<[Vector<I>; WIDTH]>().read() };
+        for step in 0..right.height() {
+            let mut factors = [Zeroable::zeroed(); WIDTH];
+            for (index, factor) in factors.iter_mut().enumerate() {
+                // SAFETY: `compute` hands out only columns that `right` has.
+                *factor = unsafe { right.get(isa, step, column + index) };
+                if IN_PLACE {
+                    right.prefetch(isa, step, column + index);
+                }
+            }
             for (row, sums) in sums.iter_mut().enumerate() {
-                // SAFETY: `compute` checked that `left` has `rows` rows of `depth` words, and the tile lies within.
+                // SAFETY: `compute` checked that `left` has that many rows and words, and the tile lies within.
                 let word = isa.splat(unsafe { left.add(row * left_stride + step).read() });
                 for index in 0..WIDTH {
                     sums[index] = isa.dot_words(word, factors[index], sums[index]);
@@ -91,6 +98,80 @@ impl<I: Isa> Product<'_, I> {
             }
         }
     }
+}
+
+/// `out = left·rightᵀ`, reading `right` in place. For a few rows this beats transposing it first.
+#[inline(never)]
+pub(crate) fn dot_rows<I: Isa, E: Element>(
+    isa: I,
+    left: &Grid<Vector<I>>,
+    rows: usize,
+    right: Dense<I, E>,
+    out: &mut Grid<Vector<I>>,
+) {
+    isa.enter(
+        #[inline(always)]
+        || {
+            for column in 0..right.height().div_ceil(I::LANES) {
+                let mut top = 0;
+                while top < rows {
+                    let height = next_piece(rows - top, 4);
+                    match height {
+                        4 => dot_tile::<I, E, 4>(isa, left, right, out, [top, column]),
+                        3 => dot_tile::<I, E, 3>(isa, left, right, out, [top, column]),
+                        2 => dot_tile::<I, E, 2>(isa, left, right, out, [top, column]),
+                        _ => dot_tile::<I, E, 1>(isa, left, right, out, [top, column]),
+                    }
+                    top += height;
+                }
+            }
+        },
+    );
+}
+
+/// Fills one vector in each of `HEIGHT` rows of `out`. Lanes past the last row of `right` repeat that row's.
+#[inline(always)]
+fn dot_tile<I: Isa, E: Element, const HEIGHT: usize>(
+    isa: I,
+    left: &Grid<Vector<I>>,
+    right: Dense<I, E>,
+    out: &mut Grid<Vector<I>>,
+    [top, column]: [usize; 2],
+) {
+    let left = Dense::<I, f32>::of_grid(left, top + HEIGHT, right.vectors());
+    let mut unreduced = [[Vector::<I>::zeroed(); MAX_LANES]; HEIGHT];
+    for lane in 0..I::LANES {
+        let other = (column * I::LANES + lane).min(right.height() - 1);
+        let mut sums = [Vector::<I>::zeroed(); HEIGHT];
+        for index in 0..right.vectors() {
+            right.prefetch(isa, other, index);
+            // SAFETY: `other` is clamped to `right`, which is not empty if it has this column.
+            let factor = unsafe { right.get(isa, other, index) };
+            for (row, sum) in sums.iter_mut().enumerate() {
+                // SAFETY: `left` was made with these rows, and as wide as `right`.
+                *sum = isa.mul_add(unsafe { left.get(isa, top + row, index) }, factor, *sum);
+            }
+        }
+        for (unreduced, sum) in unreduced.iter_mut().zip(sums) {
+            unreduced[lane] = sum;
+        }
+    }
+    for (row, &vectors) in unreduced.iter().enumerate() {
+        out[top + row][column] = sum_each(isa, vectors);
+    }
+}
+
+/// A vector whose lane `n` is the sum of the lanes of `vectors[n]`.
+#[inline(always)]
+fn sum_each<I: Isa>(isa: I, mut vectors: [Vector<I>; MAX_LANES]) -> Vector<I> {
+    for round in 0..I::LANES.ilog2() {
+        let half = I::LANES >> (round + 1);
+        for index in 0..half {
+            let [low, high] = isa.zip(vectors[index], vectors[index + half]);
+            vectors[index] = isa.simd().add_f32s(low, high);
+        }
+    }
+    vectors[0]
 }
 
 /// How much of `remaining` to take next. The last two pieces are evened out, as a thin tile cannot hide latency.

@@ -3,13 +3,16 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use rapt_core::{Error, Operands, Problem, Result, Sequences, Storage};
+use rapt_core::{Error, Operand, Operands, Problem, Result, Sequences, Storage};
 
 use crate::product::TILE_ROWS;
 use crate::tensor::Tensor;
 
 /// How many rows go through both products and the softmax together, their scores staying in the first-level cache.
 pub(crate) const BAND_ROWS: usize = 2 * TILE_ROWS;
+
+/// Up to this many rows, a tile reads keys and values in place, as packing them would not pay.
+pub(crate) const FEW_ROWS: usize = 8;
 
 /// The multiply-adds that make waking another thread worth its cost.
 const WORK_PER_THREAD: usize = 1 << 21;
@@ -37,6 +40,12 @@ impl Blocking {
             keys: (FLOATS_FOR_KEYS / width / 64).clamp(1, 4) * 64,
         }
     }
+}
+
+/// Whether a typical sequence has only [`FEW_ROWS`] for each key head, as when decoding.
+pub(crate) fn has_few_rows(problem: &Problem) -> bool {
+    let [entries, heads, slots, _] = problem.views[Operand::Q].shape;
+    entries * heads * slots <= FEW_ROWS * problem.batch * problem.kv_heads()
 }
 
 /// A sequence that has queries.

@@ -94,7 +94,7 @@ impl<I: Isa> Softmax<I> {
             let second = if has_second { self.weight(scores[2 * pair + 1], origin) } else { zero };
             sum = simd.add_f32s(sum, simd.add_f32s(first, second));
             if I::PAIRS {
-                scores[pair] = isa.narrow_bf16(first, second);
+                scores[pair] = cast(isa.narrow_bf16([first, second]));
             } else {
                 scores[2 * pair] = first;
                 if has_second {
@@ -156,4 +156,45 @@ fn exp2<I: Isa>(isa: I, x: Vector<I>, rate: Vector<I>) -> Vector<I> {
     let power = cast(simd.wrapping_dyn_shl_u32s(cast(rounded), simd.splat_u32s(23)));
     let underflows = simd.less_than_f32s(rounded, isa.splat(ROUNDER + LOWEST_EXPONENT));
     simd.select_f32s(underflows, Zeroable::zeroed(), simd.mul_f32s(polynomial, power))
+}
+
+#[cfg(test)]
+mod tests {
+    use rapt_core::DType;
+
+    use super::*;
+    use crate::isa::{InstructionSet, Job};
+    use crate::tensor::Element;
+
+    struct Exp2(f32);
+
+    impl Job for Exp2 {
+        type Output = f32;
+
+        fn run<I: Isa, E: Element>(self, isa: I) -> f32 {
+            lanes(&exp2(isa, isa.splat(self.0), isa.splat(1.0)))[I::LANES - 1]
+        }
+    }
+
+    #[test]
+    fn the_exponential_is_within_two_epsilons() {
+        for instruction_set in InstructionSet::available() {
+            for x in (0..125_000).map(|step| step as f32 * -0.001) {
+                let ratio = f64::from(instruction_set.dispatch(DType::F32, Exp2(x))) / f64::from(x).exp2();
+                assert!((ratio - 1.0).abs() <= 2.0 * f64::from(f32::EPSILON), "{instruction_set} at {x}: {ratio}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_exponential_is_exact_at_its_ends() {
+        for instruction_set in InstructionSet::available() {
+            let exp2 = |x| instruction_set.dispatch(DType::F32, Exp2(x));
+            assert_eq!(
+                [0.0, -126.0, -1e7, -1e20, f32::MIN, f32::NEG_INFINITY].map(exp2),
+                [1.0, 0.0, 0.0, 0.0, 0.0, 0.0]
+            );
+            assert!(exp2(f32::NAN).is_nan());
+        }
+    }
 }

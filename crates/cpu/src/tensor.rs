@@ -1,27 +1,34 @@
 //! The caller's memory. Every access is checked against its view here, so the rest of the crate is safe code.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 use half::{bf16, f16};
 use rapt_core::{DType, View};
 
-use crate::isa::{Isa, Vector, lanes, lanes_mut, read_bytes};
+use crate::grid::Grid;
+use crate::isa::{Isa, Vector, lanes, lanes_mut};
 
 const CACHE_LINE: usize = 64;
+/// How far ahead keys and values are fetched. The hardware does not follow rows that lie pages apart.
+const PREFETCH_ROWS: usize = 16;
 
 /// A type of q, k, v or the output.
 pub(crate) trait Element: Pod {
-    /// Converts the elements at the start of `bits`.
-    fn widen<I: Isa>(isa: I, bits: Vector<I>) -> Vector<I>;
-    /// Rounds `floats` into the start of the result.
-    fn narrow<I: Isa>(isa: I, floats: Vector<I>) -> Vector<I>;
+    /// An element for each lane.
+    type Lanes<I: Isa>: Pod;
+
+    fn widen<I: Isa>(isa: I, elements: Self::Lanes<I>) -> Vector<I>;
+    fn narrow<I: Isa>(isa: I, floats: Vector<I>) -> Self::Lanes<I>;
 }
 
 impl Element for f32 {
+    type Lanes<I: Isa> = Vector<I>;
+
     #[inline(always)]
-    fn widen<I: Isa>(_: I, bits: Vector<I>) -> Vector<I> {
-        bits
+    fn widen<I: Isa>(_: I, elements: Vector<I>) -> Vector<I> {
+        elements
     }
 
     #[inline(always)]
@@ -31,26 +38,30 @@ impl Element for f32 {
 }
 
 impl Element for f16 {
+    type Lanes<I: Isa> = I::Half;
+
     #[inline(always)]
-    fn widen<I: Isa>(isa: I, bits: Vector<I>) -> Vector<I> {
-        isa.widen_f16(bits)
+    fn widen<I: Isa>(isa: I, elements: I::Half) -> Vector<I> {
+        isa.widen_f16(elements)
     }
 
     #[inline(always)]
-    fn narrow<I: Isa>(isa: I, floats: Vector<I>) -> Vector<I> {
+    fn narrow<I: Isa>(isa: I, floats: Vector<I>) -> I::Half {
         isa.narrow_f16(floats)
     }
 }
 
 impl Element for bf16 {
+    type Lanes<I: Isa> = I::Half;
+
     #[inline(always)]
-    fn widen<I: Isa>(isa: I, bits: Vector<I>) -> Vector<I> {
-        isa.widen_bf16(bits)
+    fn widen<I: Isa>(isa: I, elements: I::Half) -> Vector<I> {
+        isa.widen_bf16(elements)
     }
 
     #[inline(always)]
-    fn narrow<I: Isa>(isa: I, floats: Vector<I>) -> Vector<I> {
-        isa.narrow_bf16(floats, floats)
+    fn narrow<I: Isa>(isa: I, floats: Vector<I>) -> I::Half {
+        isa.narrow_bf16([floats; 2])[0]
     }
 }
 
@@ -129,10 +140,10 @@ impl<T: Pod> Matrix<T> {
         Row { first: self.top.first.wrapping_offset(index as isize * self.step), width, ..self.top }
     }
 
-    /// Starts fetching row `index`, which may lie past the matrix's end.
+    /// Starts fetching the row that lies a few below row `index`.
     #[inline(always)]
     pub fn prefetch(self, isa: impl Isa, index: usize) {
-        let first = self.row(index).first.cast::<u8>();
+        let first = self.row(index + PREFETCH_ROWS).first.cast::<u8>();
         for line in 0..(self.top.width * size_of::<T>()).div_ceil(CACHE_LINE) {
             isa.prefetch(first.wrapping_add(line * CACHE_LINE));
         }
@@ -185,20 +196,22 @@ impl<T: Pod> Row<T> {
         }
     }
 
-    /// The bits of `count` elements from `start` on, with zeros past the row's end.
+    /// As many elements from `start` on as fill a `Run`, which is a vector or half of one; zeros past the row's end.
     #[inline(always)]
-    fn load_bits<I: Isa>(self, isa: I, start: usize, count: usize) -> Vector<I> {
-        assert!(count * size_of::<T>() <= size_of::<Vector<I>>());
-        let present = count.min(self.width.saturating_sub(start));
-        let from = self.first.wrapping_add(start).cast();
+    fn load<I: Isa, Run: Pod>(self, isa: I, start: usize) -> Run {
+        let count = size_of::<Run>() / size_of::<T>();
+        let from = self.first.wrapping_add(start);
         if self.has_run(start..start + count) {
-            // SAFETY: the run is inside the row, and fits a vector.
-            unsafe { read_bytes(from, count * size_of::<T>()) }
-        } else if present == 0 {
-            Zeroable::zeroed()
+            // SAFETY: the run is inside the row.
+            return unsafe { from.cast::<Run>().read_unaligned() };
+        }
+        let present = count.min(self.width.saturating_sub(start));
+        if present == 0 {
+            Run::zeroed()
         } else if self.step == 1 {
+            assert!(size_of::<Run>() <= size_of::<Vector<I>>());
             // SAFETY: the elements that are present lie side by side inside the row, and fit a vector.
-            unsafe { isa.load_part(from, present * size_of::<T>()) }
+            lanes(&unsafe { isa.load_part(from.cast(), present * size_of::<T>()) })[0]
         } else {
             self.gather(start, present)
         }
@@ -223,32 +236,86 @@ impl<E: Element> Row<E> {
     /// A vector of floats from column `start` on, with zeros past the row's end.
     #[inline(always)]
     pub fn floats<I: Isa>(self, isa: I, start: usize) -> Vector<I> {
-        E::widen(isa, self.load_bits(isa, start, I::LANES))
+        E::widen(isa, self.load(isa, start))
     }
 
     /// The row's `index`th vector of words for [`Isa::dot_words`], with zeros past its end.
     #[inline(always)]
     pub fn words<I: Isa>(self, isa: I, index: usize) -> Vector<I> {
-        let count = I::LANES * I::PER_WORD;
-        let bits = self.load_bits(isa, index * count, count);
-        if I::PAIRS { bits } else { E::widen(isa, bits) }
+        if I::PAIRS { self.load(isa, 2 * index * I::LANES) } else { self.floats(isa, index * I::LANES) }
     }
 
     /// Rounds `floats` and stores them from column `start` on, as far as the row goes.
     #[inline(always)]
     pub fn store<I: Isa>(self, isa: I, start: usize, floats: Vector<I>) {
-        let (bits, count) = (E::narrow(isa, floats), I::LANES.min(self.width.saturating_sub(start)));
-        let to = self.at(start).cast();
+        let elements = E::narrow(isa, floats);
         if self.has_run(start..start + I::LANES) {
-            // SAFETY: the run is inside the row, and no element is wider than a lane.
-            unsafe { std::ptr::copy_nonoverlapping(lanes::<u8>(&bits).as_ptr(), to, I::LANES * size_of::<E>()) }
-        } else if self.step == 1 {
-            // SAFETY: `count` elements lie side by side inside the row, and fit a vector.
-            unsafe { isa.store_part(to, count * size_of::<E>(), bits) }
+            // SAFETY: the run is inside the row.
+            unsafe { self.at(start).cast::<E::Lanes<I>>().write_unaligned(elements) }
         } else {
-            for (offset, &element) in lanes(&bits)[..count].iter().enumerate() {
-                self.set(start + offset, element);
+            for (column, &element) in (start..self.width).zip(lanes(&{ elements })) {
+                self.set(column, element);
             }
         }
+    }
+}
+
+/// Evenly spaced rows of whole vectors, which inner loops read without checks.
+#[derive(Clone, Copy)]
+pub(crate) struct Dense<'a, I, E> {
+    first: *const E,
+    step: isize,
+    height: usize,
+    vectors: usize,
+    memory: PhantomData<&'a I>,
+}
+
+impl<'a, I: Isa> Dense<'a, I, f32> {
+    #[inline(always)]
+    pub fn of_grid(grid: &'a Grid<Vector<I>>, height: usize, vectors: usize) -> Self {
+        assert!(height * grid.stride <= grid.vectors.len() && vectors <= grid.stride);
+        let step = (grid.stride * I::LANES) as isize;
+        Self { first: grid.vectors.as_ptr().cast(), step, height, vectors, memory: PhantomData }
+    }
+}
+
+impl<I: Isa, E: Element> Dense<'_, I, E> {
+    /// The matrix, if its rows are contiguous and fill their last vector.
+    #[inline(always)]
+    pub fn of_matrix(Matrix { top, height, step }: Matrix<E>) -> Option<Self> {
+        let dense = Self { first: top.first, step, height, vectors: top.width / I::LANES, memory: PhantomData };
+        (top.step == 1 && top.width.is_multiple_of(I::LANES)).then_some(dense)
+    }
+
+    #[inline(always)]
+    pub fn height(self) -> usize {
+        self.height
+    }
+
+    #[inline(always)]
+    pub fn vectors(self) -> usize {
+        self.vectors
+    }
+
+    /// # Safety
+    ///
+    /// `row` must be less than the height, and `index` than the number of vectors.
+    #[inline(always)]
+    pub unsafe fn get(self, isa: I, row: usize, index: usize) -> Vector<I> {
+        // SAFETY: the vector is inside the matrix.
+        E::widen(isa, unsafe { self.at(row, index).read_unaligned() })
+    }
+
+    /// Starts fetching the vector that lies a few rows below this one.
+    #[inline(always)]
+    pub fn prefetch(self, isa: I, row: usize, index: usize) {
+        if (index * size_of::<E::Lanes<I>>()).is_multiple_of(CACHE_LINE) {
+            isa.prefetch(self.at(row + PREFETCH_ROWS, index).cast());
+        }
+    }
+
+    #[inline(always)]
+    fn at(self, row: usize, index: usize) -> *const E::Lanes<I> {
+        self.first.wrapping_offset(row as isize * self.step).cast::<E::Lanes<I>>().wrapping_add(index)
     }
 }

@@ -24,6 +24,8 @@ pub(crate) const MAX_LANES: usize = 16;
 /// Proof that the CPU has an instruction set. The provided methods are portable, and the compiler vectorises them.
 pub(crate) trait Isa: Copy + Send + Sync {
     type Simd: Simd;
+    /// A 16-bit value for each lane.
+    type Half: Pod;
 
     const LANES: usize = Self::Simd::F32_LANES;
     /// Whether products take their factors as pairs of bfloat16.
@@ -68,28 +70,24 @@ pub(crate) trait Isa: Copy + Send + Sync {
         zipped
     }
 
-    /// Converts the float16 values in the low half of `bits`.
     #[inline(always)]
-    fn widen_f16(self, bits: Vector<Self>) -> Vector<Self> {
+    fn widen_f16(self, bits: Self::Half) -> Vector<Self> {
         convert(bits, f16::to_f32)
     }
 
-    /// Converts the bfloat16 values in the low half of `bits`.
     #[inline(always)]
-    fn widen_bf16(self, bits: Vector<Self>) -> Vector<Self> {
+    fn widen_bf16(self, bits: Self::Half) -> Vector<Self> {
         convert(bits, |half: u16| u32::from(half) << 16)
     }
 
-    /// Rounds to float16, into the low half of the result.
     #[inline(always)]
-    fn narrow_f16(self, floats: Vector<Self>) -> Vector<Self> {
+    fn narrow_f16(self, floats: Vector<Self>) -> Self::Half {
         convert(floats, f16::from_f32)
     }
 
-    /// Rounds to bfloat16, filling the low half of the result from `low` and the high half from `high`.
     #[inline(always)]
-    fn narrow_bf16(self, low: Vector<Self>, high: Vector<Self>) -> Vector<Self> {
-        round_to_bf16(low, high)
+    fn narrow_bf16(self, floats: [Vector<Self>; 2]) -> [Self::Half; 2] {
+        convert(floats, bf16::from_f32)
     }
 
     /// Reads the first `bytes` of a vector; the rest is zero.
@@ -99,19 +97,10 @@ pub(crate) trait Isa: Copy + Send + Sync {
     /// `bytes` must not exceed a vector's size, and that many must be readable at `from`.
     #[inline(always)]
     unsafe fn load_part(self, from: *const u8, bytes: usize) -> Vector<Self> {
+        let mut vector = Vector::<Self>::zeroed();
         // SAFETY: the caller's promise.
-        unsafe { read_bytes(from, bytes) }
-    }
-
-    /// Writes the first `bytes` of a vector.
-    ///
-    /// # Safety
-    ///
-    /// `bytes` must not exceed a vector's size, and that many must be writable at `to`.
-    #[inline(always)]
-    unsafe fn store_part(self, to: *mut u8, bytes: usize, vector: Vector<Self>) {
-        // SAFETY: the caller's promise.
-        unsafe { ptr::copy_nonoverlapping(ptr::from_ref(&vector).cast(), to, bytes) }
+        unsafe { ptr::copy_nonoverlapping(from, ptr::from_mut(&mut vector).cast(), bytes) };
+        vector
     }
 
     /// Hints that `address`, which need not be valid, is about to be read.
@@ -129,31 +118,13 @@ pub(crate) fn lanes_mut<T: Pod>(vector: &mut impl Pod) -> &mut [T] {
     bytemuck::cast_slice_mut(std::slice::from_mut(vector))
 }
 
-/// [`Isa::load_part`] as a plain copy, which is one instruction if `bytes` is a constant. It has the same contract.
 #[inline(always)]
-pub(crate) unsafe fn read_bytes<V: Pod>(from: *const u8, bytes: usize) -> V {
-    let mut vector = V::zeroed();
-    // SAFETY: the caller's promise.
-    unsafe { ptr::copy_nonoverlapping(from, ptr::from_mut(&mut vector).cast(), bytes) };
-    vector
-}
-
-#[inline(always)]
-fn convert<V: Pod, From: Pod, To: Pod>(vector: V, each: impl Fn(From) -> To) -> V {
+fn convert<From: Pod, To: Pod, Converted: Pod>(vector: impl Pod, each: impl Fn(From) -> To) -> Converted {
     let mut converted = Zeroable::zeroed();
     for (to, &from) in lanes_mut(&mut converted).iter_mut().zip(lanes(&vector)) {
         *to = each(from);
     }
     converted
-}
-
-#[inline(always)]
-fn round_to_bf16<V: Pod>(low: V, high: V) -> V {
-    let (floats, mut bits) = ([low, high], low);
-    for (half, &float) in lanes_mut(&mut bits).iter_mut().zip(bytemuck::cast_slice(&floats)) {
-        *half = bf16::from_f32(float);
-    }
-    bits
 }
 
 /// Plain Rust, four lanes at a time.
@@ -162,6 +133,7 @@ struct Portable;
 
 impl Isa for Portable {
     type Simd = pulp::Scalar128b;
+    type Half = [u16; 4];
 
     const TILE_VECTORS: usize = 2;
 
@@ -179,6 +151,7 @@ impl Isa for Portable {
 #[cfg(target_arch = "aarch64")]
 impl Isa for pulp::aarch64::Neon {
     type Simd = Self;
+    type Half = [u16; 4];
 
     const TILE_VECTORS: usize = 4;
 
@@ -248,11 +221,11 @@ impl InstructionSet {
         }
     }
 
-    /// The part of this instruction set that inputs of `dtype` can use.
-    pub(crate) fn for_inputs(self, dtype: DType) -> Self {
-        match (self.0, dtype) {
+    /// This instruction set, less its products of bfloat16 pairs.
+    pub(crate) fn without_pairs(self) -> Self {
+        match self.0 {
             #[cfg(target_arch = "x86_64")]
-            (Token::Avx512Bf16(isa), DType::F16 | DType::F32) => Self(Token::Avx512(isa.without_pairs())),
+            Token::Avx512Bf16(isa) => Self(Token::Avx512(isa.without_pairs())),
             _ => self,
         }
     }
@@ -266,7 +239,7 @@ impl InstructionSet {
                 _ => job.run::<I, f32>(isa),
             }
         }
-        match self.for_inputs(dtype).0 {
+        match if dtype == DType::BF16 { self.0 } else { self.without_pairs().0 } {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512Bf16(isa) => job.run::<_, bf16>(isa),
             #[cfg(target_arch = "x86_64")]

@@ -4,10 +4,11 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use bytemuck::cast;
+use half::bf16;
 use pulp::x86::{V3, V4};
 use pulp::{f32x8, f32x16};
 
-use super::Isa;
+use super::{Isa, convert};
 
 /// AVX2 with FMA and F16C.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +22,7 @@ impl Avx2 {
 
 impl Isa for Avx2 {
     type Simd = V3;
+    type Half = __m128i;
 
     const TILE_VECTORS: usize = 2;
 
@@ -47,21 +49,21 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn widen_f16(self, bits: f32x8) -> f32x8 {
+    fn widen_f16(self, bits: __m128i) -> f32x8 {
         // SAFETY: `self` proves that the CPU has F16C.
-        cast(unsafe { _mm256_cvtph_ps(_mm256_castsi256_si128(cast(bits))) })
+        cast(unsafe { _mm256_cvtph_ps(bits) })
     }
 
     #[inline(always)]
-    fn widen_bf16(self, bits: f32x8) -> f32x8 {
-        let V3 { avx, avx2, .. } = self.0;
-        cast(avx2._mm256_slli_epi32::<16>(avx2._mm256_cvtepu16_epi32(avx._mm256_castsi256_si128(cast(bits)))))
+    fn widen_bf16(self, bits: __m128i) -> f32x8 {
+        let avx2 = self.0.avx2;
+        cast(avx2._mm256_slli_epi32::<16>(avx2._mm256_cvtepu16_epi32(bits)))
     }
 
     #[inline(always)]
-    fn narrow_f16(self, floats: f32x8) -> f32x8 {
+    fn narrow_f16(self, floats: f32x8) -> __m128i {
         // SAFETY: `self` proves that the CPU has F16C.
-        cast(unsafe { _mm256_zextsi128_si256(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats))) })
+        unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats)) }
     }
 
     #[inline(always)]
@@ -89,6 +91,7 @@ impl<const BF16: bool> Avx512<BF16> {
 
 impl<const BF16: bool> Isa for Avx512<BF16> {
     type Simd = V4;
+    type Half = __m256i;
 
     const PAIRS: bool = BF16;
     const TILE_VECTORS: usize = 4;
@@ -133,42 +136,35 @@ impl<const BF16: bool> Isa for Avx512<BF16> {
     }
 
     #[inline(always)]
-    fn widen_f16(self, bits: f32x16) -> f32x16 {
-        let avx512 = self.0.avx512f;
-        cast(avx512._mm512_cvtph_ps(avx512._mm512_castsi512_si256(cast(bits))))
+    fn widen_f16(self, bits: __m256i) -> f32x16 {
+        cast(self.0.avx512f._mm512_cvtph_ps(bits))
     }
 
     #[inline(always)]
-    fn widen_bf16(self, bits: f32x16) -> f32x16 {
+    fn widen_bf16(self, bits: __m256i) -> f32x16 {
         let avx512 = self.0.avx512f;
-        cast(avx512._mm512_slli_epi32::<16>(avx512._mm512_cvtepu16_epi32(avx512._mm512_castsi512_si256(cast(bits)))))
+        cast(avx512._mm512_slli_epi32::<16>(avx512._mm512_cvtepu16_epi32(bits)))
     }
 
     #[inline(always)]
-    fn narrow_f16(self, floats: f32x16) -> f32x16 {
+    fn narrow_f16(self, floats: f32x16) -> __m256i {
         // SAFETY: `self` proves that the CPU has AVX-512 F.
-        cast(unsafe { _mm512_zextsi256_si512(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats))) })
+        unsafe { _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats)) }
     }
 
     #[inline(always)]
-    fn narrow_bf16(self, low: f32x16, high: f32x16) -> f32x16 {
+    fn narrow_bf16(self, floats @ [low, high]: [f32x16; 2]) -> [__m256i; 2] {
         if !BF16 {
-            return super::round_to_bf16(low, high);
+            return convert(floats, bf16::from_f32);
         }
         // SAFETY: `self` proves that the CPU has AVX-512 BF16, and any bits are valid in either type of vector.
-        unsafe { transmute::<__m512bh, f32x16>(_mm512_cvtne2ps_pbh(cast(high), cast(low))) }
+        unsafe { transmute::<__m512bh, [__m256i; 2]>(_mm512_cvtne2ps_pbh(cast(high), cast(low))) }
     }
 
     #[inline(always)]
     unsafe fn load_part(self, from: *const u8, bytes: usize) -> f32x16 {
         // SAFETY: `self` proves that the CPU has AVX-512 BW and BMI2, and only the promised bytes are touched.
         cast(unsafe { _mm512_maskz_loadu_epi8(_bzhi_u64(u64::MAX, bytes as u32), from.cast()) })
-    }
-
-    #[inline(always)]
-    unsafe fn store_part(self, to: *mut u8, bytes: usize, vector: f32x16) {
-        // SAFETY: `self` proves that the CPU has AVX-512 BW and BMI2, and only the promised bytes are touched.
-        unsafe { _mm512_mask_storeu_epi8(to.cast(), _bzhi_u64(u64::MAX, bytes as u32), cast(vector)) }
     }
 
     #[inline(always)]
