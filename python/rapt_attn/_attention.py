@@ -82,12 +82,12 @@ def attention(
         NotImplementedError: An option not listed here is set, or a tensor needs a gradient.
         RuntimeError: The driver or the device failed.
     """
-    # One chain of identity tests costs far less than a loop over the names.
-    all_unset = (
-        window is chunk is softcap is alibi_slopes is sinks is score_mod is mask_mod is seed is qv is page_table
-        is descale is precision is None
-    )  # fmt: skip
-    if not all_unset or dropout or batch_invariant:
+    # Spelled out, because a loop over the names would slow every call.
+    if (
+        window is not None or chunk is not None or softcap is not None or alibi_slopes is not None or sinks is not None
+        or score_mod is not None or mask_mod is not None or seed is not None or qv is not None
+        or page_table is not None or descale is not None or precision is not None or dropout or batch_invariant
+    ):  # fmt: skip
         raise _not_built(locals())
     adapter = _adapters.get(type(q)) or _find_adapter(q)
     tensors = [q, k, v, out, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start]
