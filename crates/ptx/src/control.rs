@@ -34,14 +34,14 @@ pub fn repeat(body: impl FnOnce(&Exit)) {
     append(Statement::Loop(nested(|| body(&Exit(())))));
 }
 
-/// Runs `body` for each index from `start` up to, but not including, `end`.
-pub fn for_each(start: impl Value<i32>, end: impl Value<i32>, body: impl FnOnce(I32)) {
+/// Runs `body` for every `step`th index from `start` up to, but not including, `end`.
+pub fn for_each(start: impl Value<i32>, end: impl Value<i32>, step: i32, body: impl FnOnce(I32)) {
     let index = var(start);
     // Testing at the bottom saves a branch in every round.
     when(index.lt(end), || {
         repeat(|exit| {
             body(index);
-            index.set(index + 1);
+            index.set(index + step);
             exit.when(index.ge(end));
         });
     });

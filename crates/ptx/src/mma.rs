@@ -21,22 +21,22 @@ pub enum Lhs<'a> {
 
 /// A product in flight. It borrows its operands, so their slots cannot be released before it is awaited.
 #[must_use]
-pub struct Pending<'a, T> {
-    result: T,
+pub struct Pending<'a> {
+    result: Accumulator,
     group: u32,
     operands: PhantomData<&'a ()>,
 }
 
-impl<T> Pending<'_, T> {
+impl Pending<'_> {
     /// Waits for this product and those before it; later ones keep running.
-    pub fn wait(self) -> T {
+    pub fn wait(self) -> Accumulator {
         emit(Op::WgmmaWait { pending: count_wgmma_groups(0) - self.group });
         self.result
     }
 }
 
 /// Starts `a · bᵀ` over the first `columns` rows of `b`. Both hold zeros from their last column to a multiple of 16.
-pub fn multiply_transposed<'a>(ty: Half, a: Lhs<'a>, b: SharedTile<'a>, columns: u32) -> Pending<'a, Accumulator> {
+pub fn multiply_transposed<'a>(ty: Half, a: Lhs<'a>, b: SharedTile<'a>, columns: u32) -> Pending<'a> {
     let product = Accumulator::undefined(columns);
     issue(product.clone(), || {
         for depth in (0..b.shape.columns).step_by(STEP as usize) {
@@ -53,18 +53,17 @@ pub fn multiply_add<'a>(
     a: &'a Fragments,
     b: SharedTile<'a>,
     accumulate: impl Value<bool>,
-) -> Pending<'a, &'a mut Accumulator> {
-    let registers = sum.clone();
-    issue(sum, || {
+) -> Pending<'a> {
+    issue(sum.clone(), || {
         for depth in (0..a.0.len() as u32 * 4).step_by(STEP as usize) {
             let b = descriptor(b, depth * b.shape.row_bytes());
             let accumulate = if depth == 0 { accumulate.source() } else { true.source() };
-            step(ty, &registers, lhs(Lhs::Registers(a), depth), b, true, accumulate);
+            step(ty, sum, lhs(Lhs::Registers(a), depth), b, true, accumulate);
         }
     })
 }
 
-fn issue<'a, T>(result: T, steps: impl FnOnce()) -> Pending<'a, T> {
+fn issue<'a>(result: Accumulator, steps: impl FnOnce()) -> Pending<'a> {
     emit(Op::WgmmaFence);
     steps();
     emit(Op::WgmmaCommit);

@@ -1,0 +1,87 @@
+//! A device and the kernels compiled for it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use rapt_core::{Error, Result};
+use rapt_ptx::Program;
+use rapt_ptx::device::{Device, DeviceError, Function, Launch, Stream};
+
+use crate::kernels::{Call, Kind};
+use crate::runtime::{self, Driver};
+
+/// A device and the kernels compiled for it. Clones share both.
+#[derive(Clone)]
+pub struct Gpu(Arc<Shared>);
+
+struct Shared {
+    device: Arc<dyn Device>,
+    kernels: Mutex<HashMap<Kind, Arc<OnceLock<Result<Arc<Compiled>>>>>>,
+}
+
+/// A kernel that is ready to launch.
+pub(crate) struct Compiled {
+    program: Program<Call>,
+    function: Function,
+}
+
+pub(crate) fn device_error(error: DeviceError) -> Error {
+    Error::Device(error.0)
+}
+
+impl Gpu {
+    /// How many GPUs the driver sees; an error if there is no usable driver.
+    pub fn count() -> Result<usize> {
+        runtime::device_count()
+    }
+
+    /// The GPU with this ordinal, in its primary context. Every call gives the same instance.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        static OPEN: Mutex<Vec<(usize, Gpu)>> = Mutex::new(Vec::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, gpu)) = open.iter().find(|(known, _)| *known == ordinal) {
+            return Ok(gpu.clone());
+        }
+        let gpu = Self::new(Arc::new(Driver::open(ordinal)?));
+        open.push((ordinal, gpu.clone()));
+        Ok(gpu)
+    }
+
+    /// Runs kernels on any [`Device`], such as the simulator.
+    pub fn new(device: Arc<dyn Device>) -> Self {
+        Self(Arc::new(Shared { device, kernels: Mutex::default() }))
+    }
+
+    /// The device itself.
+    pub fn device(&self) -> &dyn Device {
+        &*self.0.device
+    }
+
+    /// How many kernels have been compiled so far.
+    pub fn compiled_kernels(&self) -> usize {
+        self.0.kernels.lock().unwrap_or_else(PoisonError::into_inner).len()
+    }
+
+    /// Compiles a kernel, once however many threads ask. Other kernels compile meanwhile.
+    pub(crate) fn compile(&self, kind: Kind) -> Result<Arc<Compiled>> {
+        let kernels = || self.0.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        let entry = kernels().entry(kind.clone()).or_default().clone();
+        let compiled = entry.get_or_init(|| {
+            let program = kind.generate();
+            let function = self.device().load(&program.kernel).map_err(device_error)?;
+            Ok(Arc::new(Compiled { program, function }))
+        });
+        // The cause, such as a full card, may pass.
+        compiled.clone().inspect_err(|_| drop(kernels().remove(&kind)))
+    }
+
+    /// Queues a kernel.
+    ///
+    /// # Safety
+    /// `kernel` and `stream` belong to this GPU, and `call` describes memory that stays valid until the kernel ends.
+    pub(crate) unsafe fn launch(&self, kernel: &Compiled, ctas: u32, call: &Call, stream: Stream) -> Result<()> {
+        let launch = Launch { function: kernel.function, ctas, arguments: &kernel.program.arguments(call), stream };
+        // SAFETY: the caller's promise.
+        unsafe { self.device().launch(&launch) }.map_err(device_error)
+    }
+}

@@ -1,0 +1,145 @@
+//! How kernels reach tensors: element by element, or a tile at a time through the copy engine.
+
+use rapt_core::{Operand, Sequences, Span, Storage, View};
+use rapt_ptx::device::TensorMap;
+use rapt_ptx::*;
+
+use super::Call;
+
+/// Whether a tensor map can describe `view`.
+pub fn is_tileable(view: &View) -> bool {
+    let [batch, head, token, column] = view.strides.map(|stride| stride as i128 * view.dtype.bytes() as i128);
+    let fits = |bytes: i128, bits: u32| bytes % 16 == 0 && (0..1 << bits).contains(&bytes);
+    let contiguous = column == view.dtype.bytes() as i128 || view.shape[3] == 1;
+    // A map starts up to 256 rows before its tensor, which must still be an address.
+    view.aligned && contiguous && fits(batch, 40) && fits(head, 40) && fits(token, 32)
+}
+
+/// Where one head of one sequence lies in a tensor.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub entry: I32,
+    pub head: I32,
+    pub start: I32,
+    pub count: I32,
+}
+
+impl Rows {
+    /// The tokens of `sequence`, which lies at `span`.
+    pub fn of(sequences: Sequences, sequence: I32, head: I32, span: Span<I32>) -> Self {
+        let entry = if sequences.storage == Storage::Batched { sequence } else { var(0) };
+        Self { entry, head, start: span.start, count: span.len }
+    }
+}
+
+/// A tensor that is reached element by element, whatever its strides.
+pub struct Elements {
+    start: Global,
+    /// In bytes.
+    strides: [I64; 4],
+}
+
+/// One row of [`Elements`].
+#[derive(Clone, Copy)]
+pub struct ElementRow {
+    pub start: Global,
+    stride: I64,
+}
+
+impl Elements {
+    pub fn declare(parameters: &mut Parameters<Call>, operand: Operand) -> Self {
+        Self::declare_at(parameters, move |call| call.tensor(operand))
+    }
+
+    pub fn declare_at(
+        parameters: &mut Parameters<Call>,
+        tensor: impl Fn(&Call) -> (u64, View) + Copy + Send + Sync + 'static,
+    ) -> Self {
+        let stride = |view: View, axis: usize| view.strides[axis] as i64 * view.dtype.bytes() as i64;
+        Self {
+            start: Global(parameters.scalar(move |call| tensor(call).0)),
+            strides: [0, 1, 2, 3].map(|axis| parameters.scalar(move |call| stride(tensor(call).1, axis))),
+        }
+    }
+
+    pub fn row(&self, entry: I32, head: I32, row: I32) -> ElementRow {
+        let steps = [entry, head, row].into_iter().zip(self.strides);
+        let start = steps.fold(self.start, |address, (index, stride)| address.plus(index.widen() * stride));
+        ElementRow { start, stride: self.strides[3] }
+    }
+
+    /// The only row of a one-dimensional tensor.
+    pub fn vector(&self) -> ElementRow {
+        ElementRow { start: self.start, stride: self.strides[3] }
+    }
+}
+
+impl ElementRow {
+    pub fn at(self, column: I32) -> Global {
+        self.start.plus(column.widen() * self.stride)
+    }
+}
+
+/// A tensor that the copy engine moves in tiles, without ever touching a row outside the sequence.
+///
+/// The engine clips only at the end of an axis, so the map has two token axes with one stride. The first is one box
+/// long: a box that starts `n` rows before its end moves `n` rows and zero-fills the rest. The second slides that
+/// window to the right tokens.
+pub struct Tiles {
+    map: TensorMapParameter,
+    pub shape: TileShape,
+    /// CTAs that each load a share of the rows for all.
+    cluster: u32,
+}
+
+impl Tiles {
+    pub fn declare(parameters: &mut Parameters<Call>, operand: Operand, shape: TileShape, cluster: u32) -> Self {
+        let box_rows = shape.rows / cluster;
+        let map = parameters.tensor_map(move |call| {
+            let (address, view) = call.tensor(operand);
+            // An empty tensor may have any address and strides. No tile of it is ever moved.
+            let (address, strides) = if view.shape.contains(&0) { (256, [0; 4]) } else { (address, view.strides) };
+            let [entries, heads, tokens, width] = view.shape.map(|size| size.max(1) as u64);
+            let [entry, head, token, _] = strides.map(|stride| 2 * stride as u64);
+            TensorMap {
+                address: address.wrapping_sub(u64::from(box_rows) * token),
+                element_bytes: 2,
+                shape: [width, box_rows.into(), tokens + 1, heads, entries],
+                strides: [token, token, head, entry],
+                tile: [shape.panel_columns(), box_rows, 1, 1, 1],
+                swizzle: shape.swizzle,
+            }
+        });
+        Self { map, shape, cluster }
+    }
+
+    pub fn warm(&self) {
+        self.map.warm();
+    }
+
+    /// Fills `slot` with the tile that starts at row `first` of `rows`.
+    pub fn load(&self, slot: Vacant, rows: Rows, first: I32) {
+        let share = (cta_index() & (self.cluster as i32 - 1)) * self.box_rows();
+        slot.full.arrive_expecting(self.shape.bytes());
+        self.map.load(self.shape.at(&slot.data), share, self.window(rows, first + share), slot.full, self.cluster);
+    }
+
+    pub fn prefetch(&self, rows: Rows, first: I32) {
+        self.map.prefetch(self.shape, self.window(rows, first));
+    }
+
+    pub fn store(&self, from: &Shared, rows: Rows, first: I32) {
+        self.map.store(self.shape.at(from), self.window(rows, first));
+        commit_stores();
+    }
+
+    fn box_rows(&self) -> i32 {
+        (self.shape.rows / self.cluster) as i32
+    }
+
+    fn window(&self, rows: Rows, first: I32) -> [I32; 4] {
+        let end = (first + self.box_rows()).min(rows.count);
+        let missing = (first + self.box_rows() - end).min(self.box_rows());
+        [missing, rows.start + end, rows.head, rows.entry]
+    }
+}

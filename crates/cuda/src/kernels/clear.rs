@@ -1,0 +1,14 @@
+//! The kernel that zeroes the tile counter. Unlike a memset, it overlaps its neighbours' launches.
+
+use rapt_ptx::*;
+
+use super::Call;
+
+pub fn generate() -> Program<Call> {
+    record("rapt_clear", WARP, 1, |parameters, _| {
+        let counter = Global(parameters.scalar(Call::counter));
+        admit_later_grids();
+        await_earlier_grids();
+        when(elect(), || counter.store(var(0i32)));
+    })
+}

@@ -1,0 +1,125 @@
+//! Writing results. Each warp stores its own 16 rows, so none waits for another.
+
+use rapt_core::{DType, Operand, Sequences};
+use rapt_ptx::ir::Half;
+use rapt_ptx::*;
+
+use crate::kernels::addressing::{ElementRow, Elements, Rows, Tiles};
+use crate::kernels::schedule::Unit;
+use crate::kernels::softmax::Total;
+use crate::kernels::{Call, Structure};
+
+enum Destination {
+    /// Through a buffer for each warp, and the copy engine.
+    Staged { tiles: Tiles, buffers: Shared },
+    /// Straight from registers: two columns at a time if `paired`.
+    Direct { elements: Elements, is_single: bool, paired: bool },
+}
+
+pub struct Output {
+    half: Half,
+    width: i32,
+    queries: Sequences,
+    out: Destination,
+    lse: Option<Elements>,
+}
+
+impl Output {
+    pub fn declare(
+        parameters: &mut Parameters<Call>,
+        shared: &mut SharedMemory,
+        structure: &Structure,
+        staging: Option<TileShape>,
+        warps: u32,
+    ) -> Self {
+        let out = match staging {
+            Some(shape) => Destination::Staged {
+                tiles: Tiles::declare(parameters, Operand::Out, shape, 1),
+                buffers: shared.reserve(warps * shape.bytes()),
+            },
+            None => Destination::Direct {
+                elements: Elements::declare(parameters, Operand::Out),
+                is_single: structure.dtypes[Operand::Out] == DType::F32,
+                paired: structure.tileable_out && structure.v_width.is_multiple_of(2),
+            },
+        };
+        let lse = structure.dtypes.get(Operand::Lse).map(|_| Elements::declare(parameters, Operand::Lse));
+        Self { half: structure.half, width: structure.v_width as i32, queries: structure.queries, out, lse }
+    }
+
+    pub fn warm(&self) {
+        if let Destination::Staged { tiles, .. } = &self.out {
+            tiles.warm();
+        }
+    }
+
+    /// Normalises and writes the rows of `unit` from `warp_row`. Padding, and rows that saw no key, get zeros.
+    pub fn store(&self, unit: Unit, warp: I32, warp_row: I32, out: &Accumulator, totals: [Total; 2]) {
+        let (span, first) = (unit.queries(), unit.first_row() + warp_row);
+        let rows = Rows { count: span.room, ..Rows::of(self.queries, unit.sequence(), unit.head(), span) };
+        when(first.lt(rows.count).any_in_warp(), || {
+            let queries = [0, 1].map(|row| first + Accumulator::row_in_warp(row));
+            let is_padding = queries.map(|query| self.queries.used.map_or(var(false), |_| query.ge(span.len)));
+            let is_blank = [0, 1].map(|row| totals[row].factor.eq(f32::INFINITY) | is_padding[row]);
+            // Multiplying by zero would not do: these rows may hold NaN.
+            rarely((is_blank[0] | is_blank[1]).any_in_warp(), || {
+                out.update(|value, row, _| is_blank[row].select(0.0, value));
+                for (total, is_blank) in totals.iter().zip(is_blank) {
+                    total.factor.set(is_blank.select(0.0, total.factor));
+                    total.lse.set(is_blank.select(f32::NEG_INFINITY, total.lse));
+                }
+            });
+            let out = out.map(|value, row, _| value * totals[row].factor);
+
+            let each_row = |elements: &Elements, by: Pred, write: &dyn Fn(usize, ElementRow)| {
+                for (row, query) in queries.into_iter().enumerate() {
+                    when(by & query.lt(rows.count), || {
+                        write(row, elements.row(rows.entry, rows.head, rows.start + query))
+                    });
+                }
+            };
+            match &self.out {
+                Destination::Staged { tiles, buffers } => {
+                    let buffer = buffers.plus(warp * tiles.shape.bytes() as i32);
+                    let rounded = out.round(self.half);
+                    await_store_sources();
+                    sync_warp();
+                    tiles.shape.at(&buffer).write(var(0), &rounded);
+                    sync_warp();
+                    when(elect(), || tiles.store(&buffer, rows, first));
+                }
+                Destination::Direct { elements, is_single, paired } => {
+                    each_row(elements, var(true), &|row, to| self.write_row(to, &out.row(row), *is_single, *paired));
+                }
+            }
+            if let Some(lse) = &self.lse {
+                each_row(lse, Accumulator::first_column().eq(0), &|row, to| to.start.store(totals[row].lse));
+            }
+        });
+    }
+
+    /// Shared memory must outlive the copies out of it.
+    pub fn finish(&self) {
+        if let Destination::Staged { .. } = self.out {
+            await_store_sources();
+        }
+    }
+
+    fn write_row(&self, to: ElementRow, values: &[F32], is_single: bool, paired: bool) {
+        let (first, bytes) = (Accumulator::first_column(), if is_single { 4 } else { 2 });
+        let start = to.start.plus((first * bytes).widen());
+        for (index, values) in (0..).step_by(1 + usize::from(paired)).zip(values.chunks(1 + usize::from(paired))) {
+            let offset = Accumulator::column_offset(index);
+            let write = || {
+                let address = if paired { start.plus(i64::from(offset * bytes)) } else { to.at(first + offset) };
+                match is_single {
+                    true => address.store_all(values),
+                    false => address
+                        .store_bytes(2 * values.len(), U32::pack(self.half, [values[0], values[values.len() - 1]])),
+                }
+            };
+            // Only the last eight columns can overhang the true width.
+            if offset | 7 < self.width { write() } else { when((first + offset).lt(self.width), write) }
+        }
+    }
+}

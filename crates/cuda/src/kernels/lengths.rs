@@ -1,0 +1,97 @@
+//! The core's definitions of sequences and visibility, run on the device.
+
+use std::ops::{Add, Sub};
+
+use rapt_core::{DType, Integer, Operand, Operands, Sequences, Span, Storage, Visibility};
+use rapt_ptx::*;
+
+use super::addressing::Elements;
+use super::{Call, Structure};
+
+#[derive(Clone, Copy)]
+struct Int(I32);
+
+impl Add for Int {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self(self.0 + other.0)
+    }
+}
+
+impl Sub for Int {
+    type Output = Self;
+    fn sub(self, other: Self) -> Self {
+        Self(self.0 - other.0)
+    }
+}
+
+impl Integer for Int {
+    fn constant(value: i32) -> Self {
+        Self(var(value))
+    }
+
+    fn clamped(self, low: Self, high: Self) -> Self {
+        Self(self.0.max(low.0).min(high.0))
+    }
+}
+
+/// One past the last key that `query` sees.
+pub fn key_end(visibility: Visibility, query: I32, queries: I32, keys: I32) -> I32 {
+    visibility.key_end(Int(query), Int(queries), Int(keys)).0
+}
+
+/// The queries' or the keys' side of a batch.
+pub struct Lengths {
+    sequences: Sequences,
+    slots: I32,
+    tables: Operands<(Elements, DType)>,
+}
+
+impl Lengths {
+    pub fn of_queries(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
+        Self::declare(parameters, structure, structure.queries, Operand::Q)
+    }
+
+    pub fn of_keys(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
+        Self::declare(parameters, structure, structure.keys, Operand::K)
+    }
+
+    fn declare(parameters: &mut Parameters<Call>, structure: &Structure, sequences: Sequences, side: Operand) -> Self {
+        let slots = parameters.scalar(move |call| call.problem().views[side].shape[2] as i32);
+        let tables = [boundaries(sequences), sequences.skipped, sequences.used].into_iter().flatten();
+        let tables = tables.map(|table| (table, (Elements::declare(parameters, table), structure.dtypes[table])));
+        Self { sequences, slots, tables: tables.collect() }
+    }
+
+    /// Where `sequence` lies.
+    pub fn span(&self, sequence: I32) -> Span<I32> {
+        let span = self.sequences.span(Int(sequence), Int(self.slots), |table, index| Int(self.read(table, index.0)));
+        Span { start: span.start.0, len: span.len.0, room: span.room.0 }
+    }
+
+    /// How many runs of slots may belong to no sequence: when packed, one before the first and one after the last.
+    pub fn gaps(&self) -> i32 {
+        if boundaries(self.sequences).is_some() { 2 } else { 0 }
+    }
+
+    /// One of those runs, as a sequence without tokens.
+    pub fn gap(&self, is_first: Pred, batch: I32) -> Span<I32> {
+        let table = boundaries(self.sequences).expect("only packed sequences leave gaps");
+        let boundary = self.read(table, is_first.select(0, batch)).max(0).min(self.slots);
+        let room = is_first.select(boundary, self.slots - boundary);
+        Span { start: is_first.select(0, boundary), len: var(0), room }
+    }
+
+    fn read(&self, table: Operand, index: I32) -> I32 {
+        let (elements, dtype) = &self.tables[table];
+        let entry = elements.vector().at(index);
+        if *dtype == DType::I64 { entry.load::<i64>().saturate() } else { entry.load() }
+    }
+}
+
+fn boundaries(sequences: Sequences) -> Option<Operand> {
+    match sequences.storage {
+        Storage::Packed(boundaries) => Some(boundaries),
+        Storage::Batched | Storage::Pooled => None,
+    }
+}

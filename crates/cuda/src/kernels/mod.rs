@@ -1,0 +1,120 @@
+//! Functions that generate kernels, and the parts that they share.
+
+mod addressing;
+mod clear;
+pub mod hopper;
+mod lengths;
+mod repack;
+pub mod schedule;
+mod scores;
+mod softmax;
+
+use std::sync::Arc;
+
+use rapt_core::{Addresses, DType, Operand, Operands, Problem, ScoreProgram, Sequences, View, Visibility};
+use rapt_ptx::Program;
+use rapt_ptx::ir::Half;
+
+pub use addressing::is_tileable;
+pub use repack::ROWS_PER_CTA as REPACKED_ROWS_PER_CTA;
+
+use crate::plan::Plan;
+
+/// Names a kernel: equal kinds generate equal code.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// Zeroes the tile counter.
+    Clear,
+    /// Copies an input into the workspace.
+    Repack(Operand),
+    /// Attention on Hopper.
+    Hopper(Structure, hopper::Tiling),
+}
+
+impl Kind {
+    /// Generates the kernel.
+    pub fn generate(&self) -> Program<Call> {
+        match self {
+            Self::Clear => clear::generate(),
+            Self::Repack(operand) => repack::generate(*operand),
+            Self::Hopper(structure, tiling) => hopper::generate(structure, *tiling),
+        }
+    }
+}
+
+/// What a kernel's code depends on. Sizes, strides and the scale are launch arguments instead.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Structure {
+    /// The type of q, k and v.
+    pub half: Half,
+    /// The type of each operand that the call has.
+    pub dtypes: Operands<DType>,
+    pub qk_width: u32,
+    pub v_width: u32,
+    pub queries: Sequences,
+    pub keys: Sequences,
+    pub visibility: Visibility,
+    /// Absent when the softmax can apply the scale itself, and nothing else happens to a score.
+    pub score: Option<ScoreProgram>,
+    /// Whether the output's rows are contiguous and aligned.
+    pub tileable_out: bool,
+}
+
+impl Structure {
+    /// The structure of a problem whose inputs are of type `half`.
+    pub fn of(problem: &Problem, half: Half) -> Self {
+        let plain = problem.score.is_identity() && softmax::can_fold(problem.scale);
+        Self {
+            half,
+            dtypes: problem.views.map(|_, view| view.dtype),
+            qk_width: problem.qk_width() as u32,
+            v_width: problem.v_width() as u32,
+            queries: problem.queries,
+            keys: problem.keys,
+            visibility: if problem.visibility.causal { problem.visibility } else { Visibility::default() },
+            score: (!plain).then(|| problem.score.clone()),
+            tileable_out: is_tileable(&problem.views[Operand::Out]),
+        }
+    }
+
+    /// Whether the host knows every length.
+    pub fn is_dense(&self) -> bool {
+        self.queries.is_dense() && self.keys.is_dense()
+    }
+
+    /// Whether the copy engine can write the output.
+    pub fn can_stage_out(&self) -> bool {
+        self.tileable_out && self.dtypes[Operand::Out] != DType::F32 && self.v_width.is_multiple_of(8)
+    }
+}
+
+/// One run of a plan: what kernels compute their arguments from.
+pub struct Call {
+    pub plan: Arc<Plan>,
+    pub addresses: Addresses,
+    pub workspace: u64,
+}
+
+impl Call {
+    fn problem(&self) -> &Problem {
+        &self.plan.problem
+    }
+
+    /// The address and layout of an operand as the caller gave it.
+    fn given(&self, operand: Operand) -> (u64, View) {
+        (self.addresses[operand], self.problem().views[operand])
+    }
+
+    /// The address and layout of an operand as attention reads it: its copy in the workspace, if it has one.
+    fn tensor(&self, operand: Operand) -> (u64, View) {
+        match self.plan.workspace.copies.get(operand) {
+            Some(&(offset, view)) => (self.workspace + offset as u64, view),
+            None => self.given(operand),
+        }
+    }
+
+    /// The address of the tile counter, or zero if there is none.
+    fn counter(&self) -> u64 {
+        if self.plan.workspace.has_counter { self.workspace } else { 0 }
+    }
+}

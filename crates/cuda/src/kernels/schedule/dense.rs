@@ -1,0 +1,119 @@
+//! The order of tiles when the host knows every length. Each CTA works out its own, with no shared state.
+
+use rapt_ptx::*;
+
+use super::{Scheduler, Tile};
+use crate::kernels::Call;
+
+/// How causal tiles, whose lengths fall evenly with rank, are balanced over workers (CTAs, or clusters of them).
+///
+/// Streams form groups whose tiles are listed longest first. In the paired rounds a worker takes one tile from each
+/// end of a list, which always adds up to the same work and keeps few streams in the cache at once. The last group is
+/// larger; what the paired rounds leave of it is dealt out back and forth, longest first.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pairing {
+    /// Pairs that each worker takes.
+    pub rounds: i32,
+    /// Streams in each group but the last: as few as give an even number of tiles.
+    group_streams: i32,
+    group_pairs: i32,
+    /// Pairs in all groups but the last.
+    early_pairs: i32,
+    last_streams: i32,
+    /// Pairs that the paired rounds take from the last group.
+    last_pairs: i32,
+}
+
+impl Pairing {
+    /// Pairs as many tiles as fill whole rounds, less `spare_rounds`, which leaves more to even out the end.
+    pub fn new(streams: i32, tiles_per_stream: i32, workers: i32, spare_rounds: i32) -> Self {
+        let rounds = (streams * tiles_per_stream / (2 * workers) - spare_rounds).max(0);
+        let group_streams = 1 + tiles_per_stream % 2;
+        let group_pairs = group_streams * tiles_per_stream / 2;
+        let groups = rounds * workers / group_pairs;
+        let early_pairs = groups * group_pairs;
+        let last_streams = streams - groups * group_streams;
+        Self {
+            rounds,
+            group_streams,
+            group_pairs,
+            early_pairs,
+            last_streams,
+            last_pairs: rounds * workers - early_pairs,
+        }
+    }
+}
+
+/// The launch arguments of a [`Pairing`].
+struct Pairs {
+    rounds: I32,
+    group_streams: Divisor,
+    group_pairs: Divisor,
+    early_pairs: I32,
+    last_streams: Divisor,
+    last_pairs: I32,
+}
+
+pub struct Order {
+    streams: I32,
+    tiles_per_stream: Divisor,
+    kv_heads: Divisor,
+    pairs: Option<Pairs>,
+}
+
+impl Order {
+    pub fn declare(parameters: &mut Parameters<Call>, causal: bool) -> Self {
+        Self {
+            streams: parameters.scalar(|call| call.plan.grid.streams),
+            tiles_per_stream: parameters.divisor(|call| call.plan.grid.tiles_per_stream),
+            kv_heads: parameters.divisor(|call| call.problem().kv_heads() as i32),
+            pairs: causal.then(|| Pairs {
+                rounds: parameters.scalar(|call| call.plan.grid.pairing.rounds),
+                group_streams: parameters.divisor(|call| call.plan.grid.pairing.group_streams),
+                group_pairs: parameters.divisor(|call| call.plan.grid.pairing.group_pairs),
+                early_pairs: parameters.scalar(|call| call.plan.grid.pairing.early_pairs),
+                last_streams: parameters.divisor(|call| call.plan.grid.pairing.last_streams),
+                last_pairs: parameters.scalar(|call| call.plan.grid.pairing.last_pairs),
+            }),
+        }
+    }
+
+    /// Runs `body` on this CTA's tiles; `body` advances `round`.
+    pub fn each(&self, scheduler: &Scheduler, round: I32, body: impl FnOnce(Tile)) {
+        let cluster_bits = scheduler.crew.cluster.ilog2() as i32;
+        let (worker, workers) = (cta_index() >> cluster_bits, cta_count() >> cluster_bits);
+        repeat(|exit| {
+            let (stream, rank) = match &self.pairs {
+                Some(pairs) => self.balanced(pairs, worker, workers, round, exit),
+                None => self.tiles_per_stream.divide(round * workers + worker),
+            };
+            exit.when(stream.ge(self.streams));
+            let (sequence, kv_head) = self.kv_heads.divide(stream);
+            let (queries, keys) = (scheduler.queries.span(sequence), scheduler.keys.span(sequence));
+            body(Tile { sequence, kv_head, rank, queries, keys });
+        });
+    }
+
+    /// The stream and rank of a worker's tile in `round`.
+    fn balanced(&self, pairs: &Pairs, worker: I32, workers: I32, round: I32, exit: &Exit) -> (I32, I32) {
+        let tiles = |streams: Divisor| streams.value * self.tiles_per_stream.value;
+        let is_even = (round & 1).eq(0);
+        let from_either_end = |pair: I32, streams: Divisor| is_even.select(pair, tiles(streams) - 1 - pair);
+        let pair = (round >> 1) * workers + worker;
+        let dealt_round = round - pairs.rounds * 2;
+
+        let (group, pair_in_group) = pairs.group_pairs.divide(pair);
+        let (early_rank, member) = pairs.group_streams.divide(from_either_end(pair_in_group, pairs.group_streams));
+        let early_stream = group * pairs.group_streams.value + member;
+
+        let dealt = pairs.last_pairs + dealt_round * workers + is_even.select(worker, workers - 1 - worker);
+        let is_dealt = dealt_round.ge(0);
+        exit.when(is_dealt & dealt.ge(tiles(pairs.last_streams) - pairs.last_pairs));
+        let position = is_dealt.select(dealt, from_either_end(pair - pairs.early_pairs, pairs.last_streams));
+        let (last_rank, member) = pairs.last_streams.divide(position);
+        let last_stream = self.streams - pairs.last_streams.value + member;
+
+        let is_early = pair.lt(pairs.early_pairs);
+        (is_early.select(early_stream, last_stream), is_early.select(early_rank, last_rank))
+    }
+}

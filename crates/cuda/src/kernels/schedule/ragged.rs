@@ -1,0 +1,112 @@
+//! The order of tiles when lengths are read on the device.
+//!
+//! Tiles are numbered by walking the batch, 32 sequences at a time, once for each class of length: long sequences come
+//! first without any sorting. A CTA's tickets only rise, so its walk never turns back.
+
+use rapt_core::Span;
+use rapt_ptx::*;
+
+use super::{Scheduler, Tile};
+use crate::kernels::Call;
+
+/// Each class is a quarter as long as the one before; the last takes all the rest.
+const CLASSES: i32 = 3;
+
+pub struct Order {
+    batch: I32,
+    kv_heads: I32,
+    /// The fewest keys in the first class.
+    long: I32,
+    /// Hands out tickets. Without one, CTAs take turns.
+    counter: Global,
+}
+
+impl Order {
+    pub fn declare(parameters: &mut Parameters<Call>) -> Self {
+        Self {
+            batch: parameters.scalar(|call| call.problem().batch as i32),
+            kv_heads: parameters.scalar(|call| call.problem().kv_heads() as i32),
+            long: parameters.scalar(|call| call.plan.grid.long_sequence),
+            counter: Global(parameters.scalar(Call::counter)),
+        }
+    }
+
+    /// Runs `body` on this CTA's tiles.
+    pub fn each(&self, scheduler: &Scheduler, body: impl FnOnce(Tile)) {
+        await_earlier_grids();
+        let tile_units = Divisor::constant(scheduler.crew.units());
+        let entries = self.batch + scheduler.queries.gaps();
+        // `ticket` counts from the first tile of the 32 sequences at hand, and `passed` is the tiles before those.
+        let (class, first, ticket, passed) = (var(0), var(0), cta_index(), var(0));
+        repeat(|exit| {
+            let (queries, keys) = self.spans(scheduler, first + lane(), entries);
+            let tiles_per_stream = tile_units.divide_up(scheduler.units(queries));
+            let tiles = self.class(keys.len).eq(class).select(tiles_per_stream * self.kv_heads, 0);
+            let tiles_so_far = tiles.prefix_sum();
+            let position = ticket - (tiles_so_far - tiles);
+            let holders = position.cast::<u32>().lt(tiles.cast::<u32>()).ballot();
+            branch(
+                holders.eq(0),
+                || {
+                    let skipped = tiles_so_far.in_lane(31);
+                    ticket.set(ticket - skipped);
+                    passed.set(passed + skipped);
+                    let wraps = (first + WARP as i32).ge(entries);
+                    first.set(wraps.select(0, first + WARP as i32));
+                    class.set(class + wraps.select(1, 0));
+                },
+                || {
+                    let holder: I32 = ((holders ^ (holders - 1)) >> 1).count_ones().cast();
+                    let share = |span: Span<I32>| Span {
+                        start: span.start.in_lane(holder),
+                        len: span.len.in_lane(holder),
+                        room: span.room.in_lane(holder),
+                    };
+                    let (kv_head, rank) = self.place(position.in_lane(holder), tiles_per_stream.in_lane(holder));
+                    body(Tile { sequence: first + holder, kv_head, rank, queries: share(queries), keys: share(keys) });
+                    self.draw(ticket, passed);
+                },
+            );
+            exit.when(class.eq(CLASSES));
+        });
+    }
+
+    /// The queries and keys of a sequence, or of a gap, or none.
+    fn spans(&self, scheduler: &Scheduler, entry: I32, entries: I32) -> (Span<I32>, Span<I32>) {
+        let [queries, keys] = [(); 2].map(|()| Span { start: var(0), len: var(0), room: var(0) });
+        let assign = |to: Span<I32>, from: Span<I32>| {
+            to.start.set(from.start);
+            to.len.set(from.len);
+            to.room.set(from.room);
+        };
+        when(entry.lt(self.batch), || {
+            assign(queries, scheduler.queries.span(entry));
+            assign(keys, scheduler.keys.span(entry));
+        });
+        if scheduler.queries.gaps() > 0 {
+            let is_gap = entry.ge(self.batch) & entry.lt(entries);
+            when(is_gap, || assign(queries, scheduler.queries.gap(entry.eq(self.batch), self.batch)));
+        }
+        (queries, keys)
+    }
+
+    fn class(&self, keys: I32) -> I32 {
+        (0..CLASSES - 1).fold(var(0), |class, longer| class + keys.lt(self.long >> (2 * longer)).select(1, 0))
+    }
+
+    /// The key head and rank of a sequence's `position`th tile. Heads go in groups of about two tiles for each CTA,
+    /// longest tile first: few enough to share the cache, and enough to end with short tiles.
+    fn place(&self, position: I32, tiles_per_stream: I32) -> (I32, I32) {
+        let quotient = |a: I32, b: I32| (a.cast::<u32>() / b.cast::<u32>()).cast::<i32>();
+        let heads = quotient(cta_count() * 2, tiles_per_stream).max(1);
+        let first_head = quotient(position, heads * tiles_per_stream) * heads;
+        let (position, heads) = (position - first_head * tiles_per_stream, heads.min(self.kv_heads - first_head));
+        let rank = quotient(position, heads);
+        (first_head + position - rank * heads, rank)
+    }
+
+    fn draw(&self, ticket: I32, passed: I32) {
+        when(self.counter.0.gt(0) & lane().eq(0), || ticket.set(self.counter.fetch_add(1) - passed));
+        ticket.set(ticket.uniform() + cta_count());
+    }
+}

@@ -1,0 +1,227 @@
+//! A real GPU, through the driver API.
+
+use std::ffi::{CStr, CString, c_void};
+use std::sync::{PoisonError, RwLock};
+use std::{mem, ptr};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use rapt_core::Error;
+use rapt_ptx::device::{Argument, Device, DeviceError, Function, Launch, Properties, Swizzle, TensorMap};
+use rapt_ptx::ir::Kernel;
+
+use super::{check, device_count, driver_version};
+use crate::gpu::device_error;
+
+type Result<T> = std::result::Result<T, DeviceError>;
+
+/// Older drivers cannot capture overlapping launches in a graph.
+const OLDEST_CUDA_WITH_OVERLAP: (u32, u32) = (12, 3);
+
+/// A GPU's primary context, which frameworks share. It and its modules last as long as the process, since captured
+/// graphs may refer to them.
+pub struct Driver {
+    context: usize,
+    properties: Properties,
+    overlaps_launches: bool,
+    functions: RwLock<Vec<Loaded>>,
+}
+
+#[derive(Clone, Copy)]
+struct Loaded {
+    handle: usize,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+impl Driver {
+    /// Opens the GPU with this ordinal.
+    pub fn open(ordinal: usize) -> rapt_core::Result<Self> {
+        let count = device_count()?;
+        if ordinal >= count {
+            return Err(Error::Device(format!("there is no GPU {ordinal}; the driver sees {count}")));
+        }
+        Self::retain(ordinal as i32, driver_version()? >= OLDEST_CUDA_WITH_OVERLAP).map_err(device_error)
+    }
+
+    fn retain(ordinal: i32, overlaps_launches: bool) -> Result<Self> {
+        let (mut device, mut context, mut name) = (0, ptr::null_mut(), [0u8; 256]);
+        // SAFETY: the driver has started, and each pointer is valid for what is written through it.
+        unsafe {
+            check(sys::cuDeviceGet(&mut device, ordinal), "find the GPU")?;
+            check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device), "name the GPU")?;
+            check(sys::cuDevicePrimaryCtxRetain(&mut context, device), "open the GPU")?;
+        }
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: as above.
+            let status = unsafe { sys::cuDeviceGetAttribute(&mut value, which, device) };
+            check(status, "describe the GPU").map(|()| value as u32)
+        };
+        let properties = Properties {
+            name: text(&name),
+            capability: (
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
+        };
+        Ok(Self { context: context as usize, properties, overlaps_launches, functions: RwLock::default() })
+    }
+
+    /// Runs `work` with this GPU's context current, and leaves the thread's as it was.
+    fn within<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut context = ptr::null_mut();
+        // SAFETY: the context was retained and is never released; pushes and pops pair up.
+        unsafe {
+            check(sys::cuCtxGetCurrent(&mut context), "find the current GPU")?;
+            if context as usize == self.context {
+                return work();
+            }
+            check(sys::cuCtxPushCurrent_v2(self.context as sys::CUcontext), "select the GPU")?;
+            let result = work();
+            check(sys::cuCtxPopCurrent_v2(&mut context), "restore the current GPU").and(result)
+        }
+    }
+}
+
+fn text(buffer: &[u8]) -> String {
+    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Compiles `kernel` in the current context.
+fn compile(kernel: &Kernel) -> Result<sys::CUfunction> {
+    let c_string = |text: String| CString::new(text).expect("PTX holds no NUL");
+    let (ptx, name) = (c_string(kernel.to_string()), c_string(kernel.name.clone()));
+    let (mut module, mut function, mut log) = (ptr::null_mut(), ptr::null_mut(), [0u8; 2048]);
+    let mut options =
+        [sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER, sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values = [log.as_mut_ptr().cast::<c_void>(), ptr::without_provenance_mut(log.len())];
+    let shared_limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    // SAFETY: both strings end in NUL, and the options describe `log` truly.
+    unsafe {
+        let status =
+            sys::cuModuleLoadDataEx(&mut module, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr());
+        check(status, "compile a kernel").map_err(|error| DeviceError(format!("{error} {}", text(&log))))?;
+        check(sys::cuModuleGetFunction(&mut function, module, name.as_ptr()), "load a kernel")?;
+        check(sys::cuFuncSetAttribute(function, shared_limit, kernel.shared_bytes as i32), "reserve shared memory")?;
+    }
+    Ok(function)
+}
+
+fn encode(map: &TensorMap) -> Result<sys::CUtensorMap> {
+    use sys::{CUtensorMapDataType as Element, CUtensorMapSwizzle as Pattern};
+    let element = match map.element_bytes {
+        1 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        2 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        _ => Element::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    };
+    let swizzle = match map.swizzle {
+        Swizzle::B32 => Pattern::CU_TENSOR_MAP_SWIZZLE_32B,
+        Swizzle::B64 => Pattern::CU_TENSOR_MAP_SWIZZLE_64B,
+        Swizzle::B128 => Pattern::CU_TENSOR_MAP_SWIZZLE_128B,
+    };
+    let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
+    // SAFETY: every array has the length that rank 5 requires; the address is only recorded.
+    let status = unsafe {
+        sys::cuTensorMapEncodeTiled(
+            &mut encoded,
+            element,
+            5,
+            map.address as *mut c_void,
+            map.shape.as_ptr(),
+            map.strides.as_ptr(),
+            map.tile.as_ptr(),
+            [1; 5].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            swizzle,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    };
+    check(status, "describe a tensor").map(|()| encoded)
+}
+
+impl Device for Driver {
+    fn properties(&self) -> &Properties {
+        &self.properties
+    }
+
+    fn load(&self, kernel: &Kernel) -> Result<Function> {
+        let handle = self.within(|| {
+            // Loading touches no stream, so it may happen while a graph is being captured.
+            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: the pointer is valid; the second exchange undoes the first.
+            let mut exchange = || check(unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }, "load a kernel");
+            exchange()?;
+            let function = compile(kernel);
+            exchange().and(function)
+        })?;
+        let mut functions = self.functions.write().unwrap_or_else(PoisonError::into_inner);
+        functions.push(Loaded { handle: handle as usize, threads: kernel.threads, shared_bytes: kernel.shared_bytes });
+        Ok(Function(functions.len() - 1))
+    }
+
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        let function = self.functions.read().unwrap_or_else(PoisonError::into_inner)[launch.function.0];
+        // SAFETY: an attribute is plain data, for which zero is valid.
+        let mut overlap: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
+        overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.ctas,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: function.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: function.shared_bytes,
+            hStream: launch.stream.0 as sys::CUstream,
+            attrs: &mut overlap,
+            numAttrs: self.overlaps_launches.into(),
+        };
+        self.within(|| {
+            // With room for every argument, pushing never moves the maps that `pointers` refers to.
+            let mut maps = Vec::with_capacity(launch.arguments.len());
+            let mut pointers = Vec::with_capacity(launch.arguments.len());
+            for argument in launch.arguments {
+                pointers.push(match argument {
+                    // The driver reads a parameter's own size, which on a little-endian host is the low bytes.
+                    Argument::Scalar(bits) => ptr::from_ref(bits).cast_mut().cast::<c_void>(),
+                    Argument::TensorMap(map) => ptr::from_mut(maps.push_mut(encode(map)?)).cast(),
+                });
+            }
+            let handle = function.handle as sys::CUfunction;
+            // SAFETY: there is one live value for each parameter, and the caller vouches for the memory.
+            check(unsafe { sys::cuLaunchKernelEx(&config, handle, pointers.as_mut_ptr(), ptr::null_mut()) }, "launch")
+        })
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: the pointer is valid.
+        self.within(|| check(unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) }, "allocate memory"))?;
+        Ok(address)
+    }
+
+    unsafe fn free(&self, address: u64) {
+        // SAFETY: the caller's promise. Freeing fails only in a broken context, which the next call reports.
+        _ = self.within(|| check(unsafe { sys::cuMemFree_v2(address) }, "free memory"));
+    }
+
+    unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the device's side, and the slice for the host's.
+        self.within(|| check(unsafe { sys::cuMemcpyHtoD_v2(to, from.as_ptr().cast(), from.len()) }, "copy to the GPU"))
+    }
+
+    unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
+        let (host, bytes) = (to.as_mut_ptr().cast(), to.len());
+        // SAFETY: the caller vouches for the device's side, and the slice for the host's.
+        self.within(|| check(unsafe { sys::cuMemcpyDtoH_v2(host, from, bytes) }, "copy from the GPU"))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: a context is current.
+        self.within(|| check(unsafe { sys::cuCtxSynchronize() }, "finish its work"))
+    }
+}
