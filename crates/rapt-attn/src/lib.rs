@@ -44,3 +44,8 @@ pub use tensors::{Element, Tensor, TensorMut, Tensors};
 pub mod cpu {
     pub use rapt_cpu::{instruction_set, set_threads, threads};
 }
+
+/// Compiles and runs the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;
