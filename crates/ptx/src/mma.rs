@@ -55,7 +55,7 @@ pub fn multiply_add<'a>(
     accumulate: impl Value<bool>,
 ) -> Pending<'a> {
     issue(sum.clone(), || {
-        for depth in (0..a.0.len() as u32 * 4).step_by(STEP as usize) {
+        for depth in (0..a.columns()).step_by(STEP as usize) {
             let b = descriptor(b, depth * b.shape.row_bytes());
             let accumulate = if depth == 0 { accumulate.source() } else { true.source() };
             step(ty, sum, lhs(Lhs::Registers(a), depth), b, true, accumulate);

@@ -174,6 +174,11 @@ impl Fragments {
         Self((0..columns / 4).map(|_| Reg::undefined()).collect())
     }
 
+    /// The number of columns.
+    pub fn columns(&self) -> u32 {
+        self.0.len() as u32 * 4
+    }
+
     /// Overwrites the matrix.
     pub fn set(&self, other: &Self) {
         self.0.iter().zip(&other.0).for_each(|(pair, &value)| pair.set(value));

@@ -110,10 +110,11 @@ impl Softmax {
         (0..2).for_each(|row| self.alarm[row].set(self.alarm_level(row)));
     }
 
-    /// Takes in a later block, and returns its weights.
-    pub fn step(&self, scores: &Accumulator) -> (Fragments, Correction) {
+    /// Takes in a later block, and leaves its weights in `weights`.
+    pub fn step(&self, scores: &Accumulator, weights: &Fragments) -> Correction {
         let exact = scores.map(|score, row, _| score.mul_add(self.scale_log2, self.quick_offset[row]).exp2());
-        let (weights, sums) = (exact.round(self.half), row_sums(&exact));
+        weights.set(&exact.round(self.half));
+        let sums = row_sums(&exact);
         let correction = Correction { needed: var(false), factors: [Reg::undefined(), Reg::undefined()] };
         let alarmed = [0, 1].map(|row| !sums[row].le(self.alarm[row]));
         branch(
@@ -126,11 +127,11 @@ impl Softmax {
                     weights.set(&self.exponentiate_with_care(scores, sums));
                 });
                 self.add(sums);
-                self.account_for_rounding(&weights, sums, alarmed);
+                self.account_for_rounding(weights, sums, alarmed);
             },
             || self.add(sums),
         );
-        (weights, correction)
+        correction
     }
 
     /// The output is divided by the weights that went into it; the log-sum-exp is of the unrounded ones.

@@ -74,7 +74,7 @@ impl Consumer<'_> {
             let widest = widths.last().map_or(0, |&width| width as i32);
             let next_key = var(block_keys as i32);
             cta.each_block(next_key, key_end - widest, |first_key| {
-                p.set(&self.step(&mut progress, q, &p, first_key, block_keys));
+                self.step(&mut progress, q, &p, first_key, &p);
                 next_key.set(first_key + block_keys as i32);
             });
             self.finish(&mut progress, q, &p, next_key, key_end - next_key, &widths);
@@ -96,10 +96,10 @@ impl Consumer<'_> {
         result
     }
 
-    /// Multiplies one block's keys and the previous block's values, then returns the new block's weights.
-    fn step(&self, progress: &mut Progress, q: Lhs, p: &Fragments, first_key: I32, width: u32) -> Fragments {
+    /// Multiplies one block's keys and the previous block's values, then leaves the new block's weights in `next`.
+    fn step(&self, progress: &mut Progress, q: Lhs, p: &Fragments, first_key: I32, next: &Fragments) {
         let k = self.k.wait();
-        let s = self.multiply_keys(q, &k, width);
+        let s = self.multiply_keys(q, &k, next.columns());
         let v = self.v.wait();
         let out = self.multiply_values(progress.out, p, &v, progress.started);
         progress.started.set(true);
@@ -107,12 +107,17 @@ impl Consumer<'_> {
         let s = s.wait();
         k.release();
         progress.scores.modify(&s, first_key);
-        let early = self.cta.tiling.overlap.then(|| progress.softmax.step(&s));
-        let out = out.wait();
-        v.release();
-        let (p, correction) = early.unwrap_or_else(|| progress.softmax.step(&s));
-        correction.apply(&out);
-        p
+        if self.cta.tiling.overlap {
+            let spare = Fragments::undefined(next.columns());
+            let correction = progress.softmax.step(&s, &spare);
+            correction.apply(&out.wait());
+            v.release();
+            next.set(&spare);
+        } else {
+            let out = out.wait();
+            v.release();
+            progress.softmax.step(&s, next).apply(&out);
+        }
     }
 
     /// Takes in the `remaining` keys, if any, and the last values.
@@ -129,8 +134,9 @@ impl Consumer<'_> {
         when(remaining.le(0), || last_values(progress, p));
         for &width in widths {
             when(remaining.gt(covered) & remaining.le(width as i32), || {
-                let p = self.step(progress, q, p, first_key, width);
-                last_values(progress, &p);
+                let narrow = Fragments::undefined(width);
+                self.step(progress, q, p, first_key, &narrow);
+                last_values(progress, &narrow);
             });
             covered = width as i32;
         }

@@ -109,6 +109,8 @@ impl Scheduler {
         self.follow(Reg::uniform, body, |slot| {
             sync_warp();
             slot.release();
+            // Without this the assembler takes the whole loop for divergent, and gives up its uniform registers.
+            sync_warp();
         });
     }
 
