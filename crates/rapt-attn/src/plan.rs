@@ -32,7 +32,21 @@ impl Plan {
             None => Kernel::Cpu(Box::new(rapt_cpu::Forward::new(&problem)?)),
             Some(gpu) => Kernel::Gpu(Box::new(rapt_cuda::Forward::new(gpu, &problem)?)),
         };
-        Ok(Self { device: device.clone(), problem, specs: *specs, guard: Guard::new(specs), kernel })
+        Ok(Self::with_kernel(device, problem, specs, kernel))
+    }
+
+    fn with_kernel(device: &Device, problem: Problem, specs: &Operands<TensorSpec>, kernel: Kernel) -> Self {
+        Self { device: device.clone(), problem, specs: *specs, guard: Guard::new(specs), kernel }
+    }
+
+    /// A plan for each tile class that a GPU's planner chose among, for tests and tuning. The CPU has none.
+    pub fn alternatives(&self) -> Result<Vec<Self>> {
+        let Some(gpu) = self.device.gpu() else { return Ok(Vec::new()) };
+        let plan = |tiling| {
+            let kernel = Kernel::Gpu(Box::new(rapt_cuda::Forward::with_tiling(gpu, &self.problem, tiling)?));
+            Ok(Self::with_kernel(&self.device, self.problem.clone(), &self.specs, kernel))
+        };
+        rapt_cuda::tilings(&self.problem)?.into_iter().map(plan).collect()
     }
 
     /// Where the plan runs.

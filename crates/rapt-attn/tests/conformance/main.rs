@@ -56,11 +56,16 @@ mod cpu {
 }
 
 mod simulator {
-    suite!(#[cfg(test)] Simulator: random::garbage_lengths_stay_in_bounds, random::sizes_share_a_few_kernels);
+    suite!(#[cfg(test)] Simulator:
+        random::every_tile_class,
+        random::garbage_lengths_stay_in_bounds,
+        random::sizes_share_a_few_kernels,
+    );
 }
 
 mod gpu {
     suite!(#[ignore = "needs an H100"] Gpu:
+        random::every_tile_class,
         random::garbage_lengths_stay_in_bounds,
         random::sizes_share_a_few_kernels,
         random::large_problems_agree_with_the_cpu,

@@ -43,14 +43,18 @@ pub fn every_option(target: Target) {
     target.verify(at_random_sizes(target, structures(target, 2, count)));
 }
 
+/// Cases small enough for the reference would seldom get the tile classes that are meant for large ones.
+pub fn every_tile_class(target: Target) {
+    let common = common_structures().enumerate().map(|(n, case)| Case { seed: seeded(5, n).u64(..), ..case });
+    let unusual = structures(target, 2, if target == Target::Gpu { 6 } else { 12 });
+    target.each(at_random_sizes(target, common.chain(unusual)), Trial::verify_every_tile_class);
+}
+
 /// Sizes that give every multiprocessor several tiles are too slow for the reference.
 pub fn large_problems_agree_with_the_cpu(target: Target) {
     let limits = Limits { batch: 24, length: 5000, work: 20_000_000_000 };
-    let plain = [64, 128, 256].map(|width| Case::dense(0, 0, 0).widths(width, width));
-    let packed = Case::of(Side::packed(&[]), Side::packed(&[]));
-    let common = plain.into_iter().chain([packed]).flat_map(|case| [case.clone().causal(), case]);
     let unmasked = structures(target, 2, 48).filter(|case| case.mask.is_none() && case.bias.is_none()).take(8);
-    let cases = common.chain(unmasked).enumerate().flat_map(|(n, structure)| {
+    let cases = common_structures().chain(unmasked).enumerate().flat_map(|(n, structure)| {
         let rng = &mut seeded(3, n);
         [(); 3].map(|()| Case { amplitude: PEAKED, ..resized(&structure, rng, limits, 4) })
     });
@@ -131,6 +135,12 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 
 fn one_in(rng: &mut Rng, n: u8) -> bool {
     rng.u8(..n) == 0
+}
+
+fn common_structures() -> impl Iterator<Item = Case> {
+    let plain = [64, 128, 256].map(|width| Case::dense(0, 0, 0).widths(width, width));
+    let packed = Case::of(Side::packed(&[]), Side::packed(&[]));
+    plain.into_iter().chain([packed]).flat_map(|case| [case.clone().causal(), case])
 }
 
 fn structures(target: Target, family: u64, count: usize) -> impl Iterator<Item = Case> {

@@ -115,6 +115,20 @@ impl Trial {
         accuracy
     }
 
+    /// Verifies the plans that the cost model passed over, as well as the one it chose.
+    pub fn verify_every_tile_class(&mut self) {
+        let (plan, _) = self.plan().unwrap();
+        let plans = {
+            let _shared = PLANNING.read();
+            plan.alternatives().unwrap()
+        };
+        assert!(!plans.is_empty(), "the planner has no tile classes");
+        for plan in plans {
+            (self.plan, self.data) = (Some(plan), Data::new(&self.case));
+            self.verify();
+        }
+    }
+
     /// A score's rounding error follows the size of its terms, even where they cancel.
     pub fn lse_tolerance(&self) -> f64 {
         LSE_TOLERANCE * (1.0 + self.case.score_spread())
