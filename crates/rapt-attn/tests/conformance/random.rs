@@ -90,11 +90,17 @@ pub fn garbage_lengths_stay_in_bounds(target: Target) {
                 pick(rng, &[value, value, near, near, -1.0, 2_f64.powi(32) + near, f64::MIN, f64::MAX])
             });
         }
+        // Boundaries that fall make sequences share output rows, which several CTAs then write.
+        let boundaries = trial.data.inputs.get(&Operand::CuSeqlensQ);
+        let may_race = boundaries.is_some_and(|buffer| !buffer.indices().map(|index| buffer.get(index)).is_sorted());
+
         let (plan, data) = trial.plan().unwrap();
         let tensors = data.tensors();
         // SAFETY: the plan was made for these tensors, which outlive the staging.
         let mut staged = unsafe { plan.stage_raw(&tensors.addresses()) }.unwrap();
-        staged.run().and_then(|()| staged.finish()).unwrap();
+        if let Err(error) = staged.run().and_then(|()| staged.finish()) {
+            assert!(may_race && error.to_string().contains("also wrote at global address"), "{error}");
+        }
         trial.assert_gaps_are_intact();
     });
 }
@@ -200,7 +206,7 @@ fn structure(target: Target, rng: &mut Rng) -> Case {
 fn at_random_sizes(target: Target, structures: impl Iterator<Item = Case>) -> Vec<Case> {
     let (sizes, limits) = match target {
         Target::Cpu => (3, Limits { batch: 5, length: 600, work: 12_000_000 }),
-        Target::Simulator => (2, Limits { batch: 3, length: 450, work: 25_000_000 }),
+        Target::Simulator => (4, Limits { batch: 3, length: 450, work: 25_000_000 }),
         Target::Gpu => (12, Limits { batch: 8, length: 1500, work: 120_000_000 }),
     };
     let structures: Vec<_> = structures.collect();
