@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rapt_core::{Addresses, DType, Error, Operands, Problem, Result};
+use rapt_core::{Addresses, DType, Error, Operand, Operands, Problem, Result};
 
 use crate::grid::Scratch;
 use crate::isa::{InstructionSet, Isa, Job};
@@ -60,7 +60,8 @@ impl Forward {
     /// Each operand must be host memory at its address, laid out as its view says. Until the call returns, nothing
     /// may write to the inputs, and nothing else may touch the outputs, which must not overlap any other operand.
     pub unsafe fn run(&self, addresses: &Addresses) -> Result<()> {
-        if self.problem.heads() == 0 || self.problem.query_slots() == 0 {
+        let is_empty = |operand| self.problem.views.get(operand).is_none_or(|view| view.shape.contains(&0));
+        if is_empty(Operand::Out) && is_empty(Operand::Lse) {
             return Ok(());
         }
         let mut tensors = Operands::default();

@@ -54,6 +54,27 @@ impl<V> Part<V> {
     }
 }
 
+/// A tile's working memory.
+struct Work<'a, V> {
+    queries: Grid<'a, V>,
+    /// The block's keys, packed.
+    keys: Grid<'a, V>,
+    /// The block's values, packed.
+    values: Grid<'a, V>,
+    /// The band's scores, and then its weights.
+    scores: Grid<'a, V>,
+    /// The interpreter's intermediate results.
+    registers: Grid<'a, V>,
+}
+
+/// Keys that a tile takes together.
+struct Block<'a, I, E> {
+    /// Their places in the sequence.
+    keys: Range<usize>,
+    /// The keys and the values, unless they were packed.
+    in_place: Option<(Dense<'a, I, E>, Dense<'a, I, E>)>,
+}
+
 /// A row's query head, and its query's place in the sequence.
 #[derive(Clone, Copy)]
 struct Position {
@@ -62,6 +83,9 @@ struct Position {
 }
 
 impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
+    /// The rounding of `q·k` is most of float32 attention's error, so those sums are kept short.
+    const SCORE_RUN: usize = if size_of::<E>() == 4 { I::SHORT_RUN } else { usize::MAX };
+
     pub fn new(isa: I, problem: &'a Problem, tensors: &'a Operands<Tensor<'a>>, blocking: Blocking) -> Self {
         let is_plain = problem.score.is_identity() && softmax::can_scale_by(problem.scale);
         Self {
@@ -86,83 +110,64 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         self.isa.enter(
             #[inline(always)]
             || {
-                let (isa, rows) = (self.isa, tile.rows.len());
+                let rows = tile.rows.len();
                 let key_end = self.key_end(tile, self.position(tile, rows - 1));
+                let (mut work, mut progress) = self.allot(rows, self.block_keys.min(key_end), scratch);
+                self.load_queries(tile, &mut work.queries);
+
                 let blocks = key_end.div_ceil(self.block_keys);
-                let blocks = blocks * split / splits..blocks * (split + 1) / splits;
-
-                let depth = self.problem.qk_width().div_ceil(I::PER_WORD);
-                let (query_vectors, value_vectors) = (depth.div_ceil(I::LANES), self.value_vectors());
-                let key_vectors = self.block_keys.min(key_end).div_ceil(I::LANES);
-                let [mut queries, mut keys, mut values, mut scores, mut registers, mut sums, normalisers] = scratch
-                    .grids([
-                        [rows, query_vectors],
-                        [query_vectors * I::LANES, key_vectors],
-                        [key_vectors * I::LANES / I::PER_WORD, value_vectors],
-                        [BAND_ROWS, key_vectors],
-                        [self.problem.score.ops().len(), key_vectors],
-                        [rows, value_vectors],
-                        [2 * rows, 1],
-                    ]);
-                let normalisers: &mut [Normaliser<Vector<I>>] = bytemuck::cast_slice_mut(normalisers.vectors);
-                normalisers.fill(self.softmax.start());
-                sums.vectors.fill(Zeroable::zeroed());
-                self.load_queries(tile, &mut queries, query_vectors);
-
-                for block in blocks {
-                    let block = block * self.block_keys..key_end.min((block + 1) * self.block_keys);
-                    let slots = tile.sequence.keys.start + block.start..tile.sequence.keys.start + block.end;
-                    let (sequence, head) = (tile.sequence.index, tile.kv_head);
-                    let k = self.tensors[Operand::K].matrix::<E>(sequence, head, slots.clone());
-                    let v = self.tensors[Operand::V].matrix::<E>(sequence, head, slots);
-                    let in_place =
-                        Dense::of_matrix(k).zip(Dense::of_matrix(v)).filter(|_| !I::PAIRS && rows <= FEW_ROWS);
-                    if in_place.is_none() {
-                        pack::keys(isa, k, &mut keys);
-                        pack::values(isa, v, &mut values);
-                    }
-
+                for block in blocks * split / splits..blocks * (split + 1) / splits {
+                    let keys = block * self.block_keys..key_end.min((block + 1) * self.block_keys);
+                    let block = self.load_block(tile, keys, &mut work);
                     for top in (0..rows).step_by(BAND_ROWS) {
-                        let band = top..rows.min(top + BAND_ROWS);
-                        let seen = self.visible(tile, self.position(tile, band.end - 1), &block);
-                        if seen == 0 {
-                            continue;
-                        }
-                        let (rows, vectors) = (band.len(), seen.div_ceil(I::LANES));
-                        if let Some((k, _)) = in_place {
-                            product::dot_rows(isa, &queries, rows, k, &mut scores);
-                        } else {
-                            let (left, right, out) =
-                                (queries.below(top), Dense::of_grid(&keys, depth, vectors), scores.below(0));
-                            Product::<_, _, false> { left, right, out, carry: None, rows }.compute(isa);
-                        }
-
-                        let mut carry = [Zeroable::zeroed(); BAND_ROWS];
-                        for (row, position) in self.positions(tile, band.clone()).enumerate() {
-                            let scores = &mut scores[row][..vectors];
-                            if let Some(interpreter) = &self.interpreter {
-                                let at = [tile.sequence.index, position.head, position.query, block.start];
-                                interpreter.run(isa, at, scores, &mut registers);
-                            }
-                            self.softmax.hide(scores, self.visible(tile, position, &block));
-                            carry[row] = self.softmax.raise(&mut normalisers[top + row], self.softmax.max(scores));
-                        }
-                        for (row, normaliser) in normalisers[band].iter_mut().enumerate() {
-                            self.softmax.weigh(normaliser, &mut scores[row][..vectors]);
-                        }
-
-                        let (left, out, carry) = (scores.below(0), sums.below(top), Some(&carry[..]));
-                        if let Some((_, right)) = in_place {
-                            Product::<_, _, true> { left, right, out, carry, rows }.compute(isa);
-                        } else {
-                            let right = Dense::of_grid(&values, seen.div_ceil(I::PER_WORD), value_vectors);
-                            Product::<_, _, false> { left, right, out, carry, rows }.compute(isa);
-                        }
+                        self.attend_band(tile, top..rows.min(top + BAND_ROWS), &block, &mut work, &mut progress);
                     }
                 }
-                Progress { sums, normalisers }
+                progress
             },
         )
+    }
+
+    #[inline(always)]
+    fn attend_band(
+        &self,
+        tile: &Tile,
+        band: Range<usize>,
+        block: &Block<I, E>,
+        work: &mut Work<Vector<I>>,
+        progress: &mut Progress<Vector<I>>,
+    ) {
+        let seen = self.visible(tile, self.position(tile, band.end - 1), &block.keys);
+        if seen == 0 {
+            return;
+        }
+        let (isa, top, rows, vectors) = (self.isa, band.start, band.len(), seen.div_ceil(I::LANES));
+
+        let (left, mut out) = (work.queries.below(top), work.scores.below(0));
+        if let Some((keys, _)) = block.in_place {
+            product::dot_rows(isa, &left, rows, keys, &mut out);
+        } else {
+            let right = Dense::of_grid(&work.keys, self.query_words(), vectors);
+            Product::<_, _, false> { left, right, out, carry: None, rows, run: Self::SCORE_RUN }.compute(isa);
+        }
+
+        for (row, position) in self.positions(tile, band.clone()).enumerate() {
+            let scores = &mut work.scores[row][..vectors];
+            if let Some(interpreter) = &self.interpreter {
+                let at = [tile.sequence.index, position.head, position.query, block.keys.start];
+                interpreter.run(isa, at, scores, &mut work.registers);
+            }
+            self.softmax.hide(scores, self.visible(tile, position, &block.keys));
+        }
+        let carries = self.softmax.step(&mut progress.normalisers[band], &mut work.scores, vectors);
+
+        let (left, out, carry, run) = (work.scores.below(0), progress.sums.below(top), Some(&carries[..]), usize::MAX);
+        if let Some((_, right)) = block.in_place {
+            Product::<_, _, true> { left, right, out, carry, rows, run }.compute(isa);
+        } else {
+            let right = Dense::of_grid(&work.values, seen.div_ceil(I::PER_WORD), self.value_vectors());
+            Product::<_, _, false> { left, right, out, carry, rows, run }.compute(isa);
+        }
     }
 
     /// Adds the keys behind `other` to `progress`.
@@ -225,22 +230,71 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     #[inline(always)]
     fn store_quotients(&self, out: Row<impl Element>, sums: &[Vector<I>], total: f32) {
         let isa = self.isa;
+        let sums = if total == 0.0 { &[] } else { sums };
         for index in 0..self.value_vectors() {
-            let quotient =
-                if total == 0.0 { isa.splat(0.0) } else { isa.simd().div_f32s(sums[index], isa.splat(total)) };
+            let quotient = match sums.get(index) {
+                Some(&sum) => isa.simd().div_f32s(sum, isa.splat(total)),
+                None => Zeroable::zeroed(),
+            };
             out.store(isa, index * I::LANES, quotient);
         }
     }
 
+    /// Lays out the memory for `rows` rows that have seen no key, and blocks of up to `keys` keys.
     #[inline(always)]
-    fn load_queries(&self, tile: &Tile, queries: &mut Grid<Vector<I>>, vectors: usize) {
+    fn allot<'s>(
+        &self,
+        rows: usize,
+        keys: usize,
+        scratch: &'s mut Scratch,
+    ) -> (Work<'s, Vector<I>>, Progress<'s, Vector<I>>) {
+        let (query_vectors, key_vectors) = (self.query_words().div_ceil(I::LANES), keys.div_ceil(I::LANES));
+        let [queries, keys, values, scores, registers, sums, normalisers] = scratch.grids([
+            [rows, query_vectors],
+            [query_vectors * I::LANES, key_vectors],
+            [key_vectors * I::LANES / I::PER_WORD, self.value_vectors()],
+            [BAND_ROWS, key_vectors],
+            [self.problem.score.ops().len(), key_vectors],
+            [rows, self.value_vectors()],
+            [rows * size_of::<Normaliser<Vector<I>>>() / size_of::<Vector<I>>(), 1],
+        ]);
+        let normalisers = bytemuck::cast_slice_mut(normalisers.vectors);
+        normalisers.fill(self.softmax.start());
+        sums.vectors.fill(Zeroable::zeroed());
+        (Work { queries, keys, values, scores, registers }, Progress { sums, normalisers })
+    }
+
+    #[inline(always)]
+    fn load_queries(&self, tile: &Tile, queries: &mut Grid<Vector<I>>) {
+        let (q, vectors) = (self.tensors[Operand::Q], self.query_words().div_ceil(I::LANES));
         for (row, Position { head, query }) in self.positions(tile, 0..tile.rows.len()).enumerate() {
-            let source =
-                self.tensors[Operand::Q].row::<E>([tile.sequence.index, head, tile.sequence.queries.start + query]);
+            let slot = tile.sequence.queries.start + query;
+
+            let source = q.row::<E>([tile.sequence.index, head, slot]);
             for (index, words) in queries[row][..vectors].iter_mut().enumerate() {
                 *words = source.words(self.isa, index);
             }
         }
+    }
+
+    #[inline(always)]
+    fn load_block(&self, tile: &Tile, keys: Range<usize>, work: &mut Work<Vector<I>>) -> Block<'a, I, E> {
+        let (sequence, head) = (tile.sequence, tile.kv_head);
+        let slots = sequence.keys.start + keys.start..sequence.keys.start + keys.end;
+        let k = self.tensors[Operand::K].matrix::<E>(sequence.index, head, slots.clone());
+        let v = self.tensors[Operand::V].matrix::<E>(sequence.index, head, slots);
+        let in_place =
+            Dense::of_matrix(k).zip(Dense::of_matrix(v)).filter(|_| !I::PAIRS && tile.rows.len() <= FEW_ROWS);
+        if in_place.is_none() {
+            pack::keys(self.isa, k, &mut work.keys);
+            pack::values(self.isa, v, &mut work.values);
+        }
+        Block { keys, in_place }
+    }
+
+    #[inline(always)]
+    fn query_words(&self) -> usize {
+        self.problem.qk_width().div_ceil(I::PER_WORD)
     }
 
     #[inline(always)]

@@ -2,7 +2,9 @@
 //!
 //! One kernel, generic over the instruction set, serves every problem. `schedule` cuts a call into tiles of query
 //! rows, and threads claim them in turn. For each block of keys, `kernel` packs K and V once, then takes the tile's
-//! rows a band at a time through `product`, `score`, `softmax` and `product` again.
+//! rows a band at a time through `product`, `score`, `softmax` and `product` again. A tile of very few rows, as
+//! in decoding, skips the packing. `isa` holds all that differs between CPUs, and `tensor` all reads and writes of the
+//! caller's memory.
 
 mod forward;
 mod grid;

@@ -20,8 +20,10 @@ pub(crate) struct Product<'a, I: Isa, E, const IN_PLACE: bool> {
     /// `rows` rows, as wide as those of `right`.
     pub out: Grid<'a, Vector<I>>,
     /// If absent, `out` is overwritten.
-    pub carry: Option<&'a [Vector<I>]>,
+    pub carry: Option<&'a [f32]>,
     pub rows: usize,
+    /// How many terms are summed apart before they join `out`. Shorter runs round less.
+    pub run: usize,
 }
 
 impl<I: Isa, E: Element, const IN_PLACE: bool> Product<'_, I, E, IN_PLACE> {
@@ -68,34 +70,40 @@ impl<I: Isa, E: Element, const IN_PLACE: bool> Product<'_, I, E, IN_PLACE> {
     fn tile<const HEIGHT: usize, const WIDTH: usize>(&mut self, isa: I, top: usize, column: usize) {
         let left = self.left.vectors[top * self.left.stride..].as_ptr().cast::<f32>();
         let (left_stride, right) = (self.left.stride * I::LANES, self.right);
-        let mut sums = [[Vector::<I>::zeroed(); WIDTH]; HEIGHT];
-        for step in 0..right.height() {
-            let mut factors = [Zeroable::zeroed(); WIDTH];
-            for (index, factor) in factors.iter_mut().enumerate() {
-                // SAFETY: `compute` hands out only columns that `right` has.
-                *factor = unsafe { right.get(isa, step, column + index) };
-                if IN_PLACE {
-                    right.prefetch(isa, step, column + index);
+        let mut steps = 0..self.run.min(right.height());
+        loop {
+            let mut sums = [[Vector::<I>::zeroed(); WIDTH]; HEIGHT];
+            for step in steps.clone() {
+                let mut factors = [Zeroable::zeroed(); WIDTH];
+                for (index, factor) in factors.iter_mut().enumerate() {
+                    // SAFETY: `compute` hands out only columns that `right` has.
+                    *factor = unsafe { right.get(isa, step, column + index) };
+                    if IN_PLACE {
+                        right.prefetch(isa, step, column + index);
+                    }
+                }
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: `compute` checked that `left` has that many rows and words, and the tile lies within.
+                    let word = isa.splat(unsafe { left.add(row * left_stride + step).read() });
+                    for index in 0..WIDTH {
+                        sums[index] = isa.dot_words(word, factors[index], sums[index]);
+                    }
                 }
             }
-            for (row, sums) in sums.iter_mut().enumerate() {
-                // SAFETY: `compute` checked that `left` has that many rows and words, and the tile lies within.
-                let word = isa.splat(unsafe { left.add(row * left_stride + step).read() });
+            for (row, sums) in sums.iter().enumerate() {
+                let out = &mut self.out[top + row][column..][..WIDTH];
                 for index in 0..WIDTH {
-                    sums[index] = isa.dot_words(word, factors[index], sums[index]);
+                    out[index] = match (steps.start, self.carry) {
+                        (0, None) => sums[index],
+                        (0, Some(carry)) => isa.mul_add(out[index], isa.splat(carry[top + row]), sums[index]),
+                        _ => isa.simd().add_f32s(out[index], sums[index]),
+                    };
                 }
             }
-        }
-        // Summing each block afresh and then adding it keeps rounding errors from growing with the sequence.
-        for (row, sums) in sums.iter().enumerate() {
-            let out = &mut self.out[top + row][column..][..WIDTH];
-            let carry = self.carry.map(|carry| carry[top + row]);
-            for index in 0..WIDTH {
-                out[index] = match carry {
-                    Some(carry) => isa.mul_add(out[index], carry, sums[index]),
-                    None => sums[index],
-                };
+            if steps.end == right.height() {
+                return;
             }
+            steps = steps.end..steps.end.saturating_add(self.run).min(right.height());
         }
     }
 }

@@ -5,17 +5,19 @@ use std::ops::Range;
 
 use rapt_core::{Error, Operand, Operands, Problem, Result, Sequences, Storage};
 
+use crate::isa::MAX_LANES;
 use crate::product::TILE_ROWS;
 use crate::tensor::Tensor;
 
 /// How many rows go through both products and the softmax together, their scores staying in the first-level cache.
 pub(crate) const BAND_ROWS: usize = 2 * TILE_ROWS;
+const _: () = assert!(FEW_ROWS <= BAND_ROWS && BAND_ROWS <= MAX_LANES);
 
 /// Up to this many rows, a tile reads keys and values in place, as packing them would not pay.
 pub(crate) const FEW_ROWS: usize = 8;
 
 /// The multiply-adds that make waking another thread worth its cost.
-const WORK_PER_THREAD: usize = 1 << 21;
+const WORK_PER_THREAD: usize = 1 << 22;
 /// Reading and packing a key costs about as much as this many rows attending to it.
 const PACKING_ROWS: usize = 8;
 /// The tiles that each thread should get, for the last ones to even out the load.

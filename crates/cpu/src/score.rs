@@ -1,11 +1,13 @@
 //! Interprets the score program, one operation at a time over a run of scores.
 
+use bytemuck::Pod;
 use half::{bf16, f16};
 use pulp::Simd;
 use rapt_core::{DType, Operands, ScoreOp};
 
 use crate::grid::Grid;
 use crate::isa::{Isa, Vector};
+use crate::schedule::BAND_ROWS;
 use crate::tensor::{Element, Row, Tensor};
 
 /// A score program and what it reads.
@@ -58,30 +60,41 @@ impl Interpreter<'_> {
 }
 
 #[inline(always)]
-fn load<I: Isa>(isa: I, tensor: Tensor, [sequence, head, query, key]: [usize; 4], results: &mut [Vector<I>]) {
-    let index = [sequence, head, query];
+fn load<I: Isa>(isa: I, tensor: Tensor, at @ [.., key]: [usize; 4], results: &mut [Vector<I>]) {
     let floats = bytemuck::cast_slice_mut(results);
+    let len = floats.len();
     match tensor.dtype() {
-        DType::F16 => load_floats(isa, tensor.row(index), key, results, f16::to_f32),
-        DType::BF16 => load_floats(isa, tensor.row(index), key, results, bf16::to_f32),
-        DType::F32 => tensor.row(index).convert(key, floats, |float: f32| float),
-        DType::F64 => tensor.row(index).convert(key, floats, saturate),
-        DType::Bool => tensor.row(index).convert(key, floats, |byte: u8| byte.into()),
-        DType::I32 => tensor.row(index).convert(key, floats, |integer: i32| integer as f32),
-        DType::I64 => tensor.row(index).convert(key, floats, |integer: i64| integer as f32),
+        DType::F16 => load_halves(isa, fetch(isa, tensor, at, len), key, results, f16::to_f32),
+        DType::BF16 => load_halves(isa, fetch(isa, tensor, at, len), key, results, bf16::to_f32),
+        DType::F32 => fetch(isa, tensor, at, len).convert(key, floats, |float: f32| float),
+        DType::F64 => fetch(isa, tensor, at, len).convert(key, floats, saturate),
+        DType::Bool => fetch(isa, tensor, at, len).convert(key, floats, |byte: u8| byte.into()),
+        DType::I32 => fetch(isa, tensor, at, len).convert(key, floats, |integer: i32| integer as f32),
+        DType::I64 => fetch(isa, tensor, at, len).convert(key, floats, |integer: i64| integer as f32),
     }
 }
 
+/// The query's row. Also starts fetching `len` keys of a row that the next band will want.
 #[inline(always)]
-fn load_floats<I: Isa, E: Element>(isa: I, row: Row<E>, key: usize, results: &mut [Vector<I>], each: fn(E) -> f32) {
-    for (index, result) in results.iter_mut().enumerate() {
-        let start = key + index * I::LANES;
-        if row.has_run(start..start + I::LANES) {
-            *result = row.floats(isa, start);
-        } else {
-            row.convert(start, crate::isa::lanes_mut(result), each);
-        }
+fn fetch<T: Pod>(isa: impl Isa, tensor: Tensor, [sequence, head, query, key]: [usize; 4], len: usize) -> Row<T> {
+    tensor.row::<T>([sequence, head, query + BAND_ROWS]).prefetch(isa, key..key + len);
+    tensor.row([sequence, head, query])
+}
+
+#[inline(always)]
+fn load_halves<I: Isa, E: Element>(
+    isa: I,
+    row: Row<E>,
+    key: usize,
+    results: &mut [Vector<I>],
+    each: impl Fn(E) -> f32,
+) {
+    let whole = row.run_from(key).min(results.len() * I::LANES) / I::LANES;
+    let (inside, rest) = results.split_at_mut(whole);
+    for (index, result) in inside.iter_mut().enumerate() {
+        *result = row.floats(isa, key + index * I::LANES);
     }
+    row.convert(key + whole * I::LANES, bytemuck::cast_slice_mut(rest), each);
 }
 
 /// The nearest float32, which is finite if `x` is.

@@ -1,11 +1,12 @@
-//! The online softmax of one row, and the exponential it rests on.
+//! The online softmax, and the exponential it rests on.
 
 use std::f64::consts::LOG2_E;
 
 use bytemuck::{Pod, Zeroable, cast};
 use pulp::Simd;
 
-use crate::isa::{Isa, Vector, lanes, lanes_mut};
+use crate::grid::Grid;
+use crate::isa::{Isa, MAX_LANES, Vector, lanes, lanes_mut};
 
 /// What a row has gathered from the keys so far.
 #[derive(Clone, Copy)]
@@ -50,7 +51,7 @@ impl<I: Isa> Softmax<I> {
     /// Sets all but the first `visible` scores to −∞.
     #[inline(always)]
     pub fn hide(self, scores: &mut [Vector<I>], visible: usize) {
-        const LANE_NUMBERS: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+        const LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
         let (isa, simd) = (self.isa, self.isa.simd());
         let mut numbers = Vector::<I>::zeroed();
         lanes_mut(&mut numbers).copy_from_slice(&LANE_NUMBERS[..I::LANES]);
@@ -60,33 +61,51 @@ impl<I: Isa> Softmax<I> {
         }
     }
 
-    /// The largest of `scores`, in every lane.
+    /// Takes in a band's scores, which are `vectors` wide, and leaves their weights as words for [`Isa::dot_words`].
+    /// Returns the factor by which each row's earlier weights shrink.
     #[inline(always)]
-    pub fn max(self, scores: &[Vector<I>]) -> Vector<I> {
+    pub fn step(
+        self,
+        rows: &mut [Normaliser<Vector<I>>],
+        scores: &mut Grid<Vector<I>>,
+        vectors: usize,
+    ) -> [f32; MAX_LANES] {
+        let (isa, simd) = (self.isa, self.isa.simd());
+        let mut carries = [0.0; MAX_LANES];
+        for (index, row) in rows.iter_mut().enumerate() {
+            let max = self.max(row.max, &scores[index][..vectors]);
+            carries[index] = lanes(&simd.sub_f32s(row.max, self.origin(max)))[0];
+            row.max = max;
+        }
+        // With the rows side by side, one exponential serves many.
+        for drops in carries.chunks_exact_mut(I::LANES) {
+            let mut vector = Vector::<I>::zeroed();
+            lanes_mut(&mut vector).copy_from_slice(drops);
+            drops.copy_from_slice(lanes(&exp2(isa, vector, isa.splat(self.rate))));
+        }
+        for (index, row) in rows.iter_mut().enumerate() {
+            let sum = self.weigh(&mut scores[index][..vectors], self.origin(row.max));
+            row.sum = isa.mul_add(row.sum, isa.splat(carries[index]), sum);
+        }
+        carries
+    }
+
+    /// The largest of `earlier` and `scores`, in every lane.
+    #[inline(always)]
+    fn max(self, earlier: Vector<I>, scores: &[Vector<I>]) -> Vector<I> {
         let simd = self.isa.simd();
         let (pairs, rest) = scores.as_chunks::<2>();
-        let mut max = [rest.first().copied().unwrap_or(self.start().max); 2];
+        let mut max = [earlier, rest.first().copied().unwrap_or(earlier)];
         for pair in pairs {
             max = [simd.max_f32s(max[0], pair[0]), simd.max_f32s(max[1], pair[1])];
         }
         self.isa.splat(simd.reduce_max_f32s(simd.max_f32s(max[0], max[1])))
     }
 
-    /// Raises the row's maximum to at least `max`. Returns the factor by which its earlier weights shrink.
+    /// Turns scores into weights, and returns lanes that add up to their sum.
     #[inline(always)]
-    pub fn raise(self, row: &mut Normaliser<Vector<I>>, max: Vector<I>) -> Vector<I> {
-        let simd = self.isa.simd();
-        let max = simd.max_f32s(row.max, max);
-        let carry = self.weight(row.max, self.origin(max));
-        *row = Normaliser { max, sum: simd.mul_f32s(row.sum, carry) };
-        carry
-    }
-
-    /// Turns scores that do not exceed the row's maximum into weights, stored as words for [`Isa::dot_words`].
-    #[inline(always)]
-    pub fn weigh(self, row: &mut Normaliser<Vector<I>>, scores: &mut [Vector<I>]) {
-        let (isa, simd) = (self.isa, self.isa.simd());
-        let (origin, zero) = (self.origin(row.max), Vector::<I>::zeroed());
+    fn weigh(self, scores: &mut [Vector<I>], origin: Vector<I>) -> Vector<I> {
+        let (isa, simd, zero) = (self.isa, self.isa.simd(), Vector::<I>::zeroed());
         let mut sum = zero;
         for pair in 0..scores.len().div_ceil(2) {
             let has_second = 2 * pair + 1 < scores.len();
@@ -102,14 +121,16 @@ impl<I: Isa> Softmax<I> {
                 }
             }
         }
-        row.sum = simd.add_f32s(row.sum, sum);
+        sum
     }
 
     /// Adds the keys of `other` to `row`. Returns the factors by which the weights of each shrink.
     #[inline(always)]
-    pub fn merge(self, row: &mut Normaliser<Vector<I>>, mut other: Normaliser<Vector<I>>) -> [Vector<I>; 2] {
-        let carries = [self.raise(row, other.max), self.raise(&mut other, row.max)];
-        row.sum = self.isa.simd().add_f32s(row.sum, other.sum);
+    pub fn merge(self, row: &mut Normaliser<Vector<I>>, other: Normaliser<Vector<I>>) -> [Vector<I>; 2] {
+        let (isa, simd) = (self.isa, self.isa.simd());
+        let max = simd.max_f32s(row.max, other.max);
+        let carries = [self.weight(row.max, self.origin(max)), self.weight(other.max, self.origin(max))];
+        *row = Normaliser { max, sum: isa.mul_add(row.sum, carries[0], simd.mul_f32s(other.sum, carries[1])) };
         carries
     }
 
@@ -144,6 +165,7 @@ fn exp2<I: Isa>(isa: I, x: Vector<I>, rate: Vector<I>) -> Vector<I> {
     const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
     const LOWEST_EXPONENT: f32 = -125.0;
     /// The minimax polynomial for `2^f` on [−½, ½] whose constant term is 1, highest power first.
+    #[expect(clippy::approx_constant, reason = "the fitted linear term is near ln 2, but is not it")]
     const COEFFICIENTS: [f32; 6] = [1.3264727e-3, 9.671513e-3, 5.5507336e-2, 2.4022242e-1, 6.93147e-1, 1.0];
 
     let simd = isa.simd();

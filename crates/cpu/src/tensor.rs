@@ -1,4 +1,4 @@
-//! The caller's memory. Every access is checked against its view here, so the rest of the crate is safe code.
+//! The caller's memory. Every access but [`Dense::get`] is checked against the tensor's view.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -143,10 +143,7 @@ impl<T: Pod> Matrix<T> {
     /// Starts fetching the row that lies a few below row `index`.
     #[inline(always)]
     pub fn prefetch(self, isa: impl Isa, index: usize) {
-        let first = self.row(index + PREFETCH_ROWS).first.cast::<u8>();
-        for line in 0..(self.top.width * size_of::<T>()).div_ceil(CACHE_LINE) {
-            isa.prefetch(first.wrapping_add(line * CACHE_LINE));
-        }
+        self.row(index + PREFETCH_ROWS).prefetch(isa, 0..self.top.width);
     }
 }
 
@@ -175,22 +172,39 @@ impl<T: Pod> Row<T> {
         unsafe { self.at(column).write_unaligned(value) }
     }
 
+    /// Starts fetching these columns, which need not exist.
+    #[inline(always)]
+    pub fn prefetch(self, isa: impl Isa, columns: Range<usize>) {
+        let first = self.at(columns.start).cast::<u8>();
+        for line in 0..(columns.len() * size_of::<T>()).div_ceil(CACHE_LINE) {
+            isa.prefetch(first.wrapping_add(line * CACHE_LINE));
+        }
+    }
+
     /// Whether these columns lie inside the row, side by side.
     #[inline(always)]
-    pub fn has_run(self, columns: Range<usize>) -> bool {
+    fn has_run(self, columns: Range<usize>) -> bool {
         self.step == 1 && columns.end <= self.width
+    }
+
+    /// How many elements lie side by side from column `start` on.
+    #[inline(always)]
+    pub fn run_from(self, start: usize) -> usize {
+        if self.step == 1 { self.width.saturating_sub(start) } else { 0 }
     }
 
     /// Fills `floats` with the converted elements from `start` on, with each column clamped to the row.
     #[inline(always)]
     pub fn convert(self, start: usize, floats: &mut [f32], each: impl Fn(T) -> f32) {
-        if self.has_run(start..start + floats.len()) {
-            for (offset, float) in floats.iter_mut().enumerate() {
-                // SAFETY: the run is inside the row.
-                *float = each(unsafe { self.first.add(start + offset).read_unaligned() });
-            }
+        let (run, rest) = floats.split_at_mut(self.run_from(start).min(floats.len()));
+        for (offset, float) in run.iter_mut().enumerate() {
+            // SAFETY: the run is inside the row.
+            *float = each(unsafe { self.first.add(start + offset).read_unaligned() });
+        }
+        if self.step == 1 {
+            rest.fill(each(self.get(start + run.len())));
         } else {
-            for (offset, float) in floats.iter_mut().enumerate() {
+            for (offset, float) in rest.iter_mut().enumerate() {
                 *float = each(self.get(start + offset));
             }
         }

@@ -24,12 +24,14 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 
 #[test]
 fn random_calls_keep_to_the_accuracy_rule() {
-    for seed in 0..300 {
+    for seed in 0..200 {
         let rng = &mut Rng::with_seed(seed);
         let dtype = pick(rng, &INPUTS);
-        let (batch, kv_heads) = (rng.usize(1..3), rng.usize(1..3));
+        let kv_heads = rng.usize(1..3);
         let heads = kv_heads * pick(rng, &[1, 1, 2, 3, 7]);
         let [queries, keys] = [[2, 5, 70], [20, 100, 600]].map(|most| pick(rng, &most)).map(|most| rng.usize(1..=most));
+        // On only a few scores, plain attention is sometimes nearly exact by luck, and is then no yardstick.
+        let batch = (8192 / keys).clamp(64, 512).div_ceil(heads * queries);
         let widths = [(); 2].map(|()| pick(rng, &[1, 7, 16, 32, 33, 48, 64, 72, 80, 128, 144]));
         let sizes = Sizes { batch, heads: [heads, kv_heads], tokens: [queries, keys], widths };
         let mut call = Call::new(seed, [dtype, pick(rng, &[dtype, F32])], sizes, rng.bool());

@@ -34,6 +34,8 @@ pub(crate) trait Isa: Copy + Send + Sync {
     const PER_WORD: usize = if Self::PAIRS { 2 } else { 1 };
     /// How many vectors wide a product's tile can be without spilling registers.
     const TILE_VECTORS: usize;
+    /// How many products to sum at a time where their rounding matters.
+    const SHORT_RUN: usize = 32;
 
     fn simd(self) -> Self::Simd;
 
@@ -136,6 +138,8 @@ impl Isa for Portable {
     type Half = [u16; 4];
 
     const TILE_VECTORS: usize = 2;
+    /// Shorter still, to make up for rounding each product.
+    const SHORT_RUN: usize = 8;
 
     #[inline(always)]
     fn simd(self) -> Self::Simd {
