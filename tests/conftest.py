@@ -1,6 +1,5 @@
 import pytest
 import torch
-
 from rapt_attn import _native
 
 

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-
 import rapt_attn as ra
 
 package = Path(ra.__file__).parent

@@ -1,8 +1,7 @@
 """Attention written the obvious way, and the accuracy rule built on it."""
 
-import torch
-
 import rapt_attn as ra
+import torch
 
 
 def normal(*shape, device="cpu", dtype=torch.bfloat16):

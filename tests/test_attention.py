@@ -4,9 +4,8 @@ import random
 from itertools import accumulate
 
 import pytest
-import torch
-
 import rapt_attn as ra
+import torch
 from plain import assert_accurate, check, normal, qkv
 
 

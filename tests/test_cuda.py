@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
 import rapt_attn as ra
+import torch
 from plain import assert_accurate, plain_attention, qkv, rms
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = pytest.mark.cuda
 

@@ -4,9 +4,8 @@ import inspect
 
 import numpy as np
 import pytest
-import torch
-
 import rapt_attn as ra
+import torch
 from plain import qkv
 
 Q, K, V = qkv()

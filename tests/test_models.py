@@ -4,11 +4,10 @@ import functools
 import os
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 import rapt_attn as ra
+import torch
 from plain import rms
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CPU_MODEL = os.environ.get("RAPT_CPU_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 CUDA_MODEL = os.environ.get("RAPT_CUDA_MODEL", "EleutherAI/pythia-14m")

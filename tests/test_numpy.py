@@ -4,9 +4,8 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
-
 import rapt_attn as ra
+import torch
 from plain import qkv
 
 DTYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}

@@ -3,14 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import rapt_attn as ra
 import torch
+from plain import assert_accurate, qkv
+from rapt_attn import _native
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-
-import rapt_attn as ra
-from plain import assert_accurate, qkv
-from rapt_attn import _native
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "bias", "out"])

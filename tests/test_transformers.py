@@ -1,13 +1,12 @@
 """Every kind of mask, cache and keyword, on tiny models with random weights."""
 
 import pytest
+import rapt_attn as ra
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
-
-import rapt_attn as ra
 from plain import assert_accurate, qkv
 from rapt_attn import _spans, _transformers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 SIZES = {
     "vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4,

@@ -20,7 +20,7 @@ _is_jit_tracing = getattr(torch._C, "_get_tracing_state", lambda: None)
 
 def attention(tensors: list[Any], options: tuple[Any, ...], out_dtype: object) -> Any:
     if is_dynamo_compiling():
-        return torch.compiler.disable(attention)(tensors, options, out_dtype)
+        return torch.compiler.disable(attention)(tensors, options, out_dtype)  # type: ignore[no-untyped-call]
     if _is_jit_tracing() or _are_functorch_transforms_active() or (_len_torch_dispatch_stack() and _is_fx_tracing()):
         raise NotImplementedError(
             "rapt_attn cannot run under torch.jit.trace, torch.export, make_fx or torch.func yet; "
@@ -50,7 +50,8 @@ def _plain(name: str, tensor: object) -> Tensor | None:
         raise TypeError(f"{name} must be a torch.Tensor, as q is, not {type(tensor).__name__}")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{name} must be an ordinary torch.Tensor that holds its data, not a {type(tensor).__name__}")
-    if (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(tensor).tangent is not None:
+    tangent = forward_ad.unpack_dual(tensor).tangent  # type: ignore[no-untyped-call]
+    if tangent is not None or (tensor.requires_grad and torch.is_grad_enabled()):
         raise NotImplementedError(
             f"{name} needs a gradient, which rapt_attn cannot compute yet; detach it or use torch.inference_mode()"
         )

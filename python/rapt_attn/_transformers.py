@@ -17,8 +17,8 @@ _NOT_BUILT = ("softcap", "s_aux", "sinks", "indices", "block_indices", "head_mas
 
 
 def register() -> None:
-    AttentionInterface.register("rapt", torch.compiler.disable(attention_forward))
-    AttentionMaskInterface.register("rapt", torch.compiler.disable(make_mask))
+    AttentionInterface.register("rapt", torch.compiler.disable(attention_forward))  # type: ignore[no-untyped-call]
+    AttentionMaskInterface.register("rapt", torch.compiler.disable(make_mask))  # type: ignore[no-untyped-call]
 
 
 def make_mask(*, config: object = None, **arguments: Any) -> Tensor | None:
