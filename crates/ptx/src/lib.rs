@@ -30,6 +30,7 @@ mod ring;
 mod threads;
 mod tile;
 mod tma;
+mod turnstile;
 
 pub use barrier::Barrier;
 pub use control::{Exit, branch, for_each, rarely, repeat, when};
@@ -42,3 +43,4 @@ pub use ring::{Filled, Receiver, Ring, Sender, Vacant};
 pub use threads::*;
 pub use tile::{Accumulator, Fragments, SharedTile, TileShape};
 pub use tma::{TensorMapParameter, await_store_sources, commit_stores};
+pub use turnstile::{Turn, Turnstile};

@@ -93,6 +93,7 @@ fn descriptor(tile: SharedTile, offset: u32) -> Register {
     // All distances are in units of 16 bytes. In a cluster, an address's upper bits hold the CTA's rank.
     let start = (tile.start.0.cast::<u32>() & 0x3FFFF) >> 4;
     let low = start + (offset / 16 + ((shape.panel_bytes() / 16) << 16));
-    let high = (8 * shape.row_bytes() / 16) | (mode << 30);
+    // The address's top bit is zero. Mixing it in stops the assembler from rebuilding the constant for every step.
+    let high = (tile.start.0.cast::<u32>() >> 31) | ((8 * shape.row_bytes() / 16) | (mode << 30));
     U64::define(|dst| Op::Join { dst, low: low.source(), high: high.source() }).0
 }

@@ -64,18 +64,20 @@ struct Cursor {
 impl Cursor {
     /// Waits on the current slot's entry of `ready` and moves on. Returns the slot's data and its entry of `done`.
     fn next(&self, ready: Barrier, done: Barrier) -> (Shared, Barrier) {
-        ready.nth(self.slot).wait(self.parity);
-        let taken = (self.ring.data.plus(self.slot * self.ring.slot_bytes), done.nth(self.slot));
-        let next = self.slot + 1;
-        if self.ring.slots.count_ones() == 1 {
-            self.parity.set(self.parity ^ (next >> self.ring.slots.ilog2() as i32));
-            self.slot.set(next & (self.ring.slots - 1));
+        let Ring { slots, slot_bytes, data, .. } = self.ring;
+        let (slot, parity) = if slots.count_ones() == 1 {
+            // Here `slot` counts on past the end, and its upper bits give the lap.
+            let current = (self.slot & (slots - 1), ((self.slot >> slots.ilog2() as i32) ^ self.parity) & 1);
+            self.slot.set(self.slot + 1);
+            current
         } else {
-            let wraps = next.eq(self.ring.slots);
+            let (current, wraps) = ((var(self.slot), var(self.parity)), self.slot.eq(slots - 1));
             self.parity.set(self.parity ^ wraps.select(1, 0));
-            self.slot.set(wraps.select(0, next));
-        }
-        taken
+            self.slot.set(wraps.select(0, self.slot + 1));
+            current
+        };
+        ready.nth(slot).wait(parity);
+        (data.plus(slot * slot_bytes), done.nth(slot))
     }
 }
 

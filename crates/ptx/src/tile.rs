@@ -149,6 +149,16 @@ impl Accumulator {
         });
     }
 
+    /// Multiplies each of the thread's rows by its factor.
+    pub fn scale_rows(&self, factors: [F32; 2]) {
+        self.update(|element, row, _| element * factors[row]);
+    }
+
+    /// The same registers, as matrices of at most `columns` columns each.
+    pub fn split(&self, columns: u32) -> impl Iterator<Item = Self> {
+        self.0.chunks(columns as usize / 2).map(|part| Self(part.to_vec()))
+    }
+
     /// Combines the thread's elements of each row, in two chains so that neither waits on the other.
     pub fn reduce_rows(&self, combine: impl Fn(F32, F32) -> F32) -> [F32; 2] {
         [0, 1].map(|row| {
@@ -177,6 +187,11 @@ impl Fragments {
     /// The number of columns.
     pub fn columns(&self) -> u32 {
         self.0.len() as u32 * 4
+    }
+
+    /// The registers of the first `columns` columns.
+    pub fn first(&self, columns: u32) -> Self {
+        Self(self.0[..columns as usize / 4].to_vec())
     }
 
     /// Overwrites the matrix.

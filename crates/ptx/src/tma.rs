@@ -20,7 +20,7 @@ impl TensorMapParameter {
     pub fn load(self, tile: SharedTile, first_row: I32, at: [I32; 4], done: Barrier, cluster: u32) {
         let multicast = (cluster > 1).then(|| (1 << cluster) - 1);
         let start = tile.start.plus(first_row * tile.shape.row_bytes() as i32);
-        for (offset, at) in panels(tile.shape, at) {
+        for (offset, at) in panels(tile.shape, 0, at) {
             let to = start.plus(offset).address();
             emit(Op::TensorLoad { to, map: self.0.0, at, barrier: done.0.address(), multicast });
         }
@@ -28,21 +28,21 @@ impl TensorMapParameter {
 
     /// Starts bringing a tile of this shape into the second-level cache.
     pub fn prefetch(self, shape: TileShape, at: [I32; 4]) {
-        panels(shape, at).for_each(|(_, at)| emit(Op::TensorPrefetch { map: self.0.0, at }));
+        panels(shape, 0, at).for_each(|(_, at)| emit(Op::TensorPrefetch { map: self.0.0, at }));
     }
 
-    /// Starts copying out of `tile`; [`commit_stores`] must follow.
-    pub fn store(self, tile: SharedTile, at: [I32; 4]) {
-        for (offset, at) in panels(tile.shape, at) {
+    /// Starts copying `tile` to the columns from `first_column` on; [`commit_stores`] must follow.
+    pub fn store(self, tile: SharedTile, first_column: u32, at: [I32; 4]) {
+        for (offset, at) in panels(tile.shape, first_column, at) {
             emit(Op::TensorStore { map: self.0.0, at, from: tile.start.plus(offset).address() });
         }
     }
 }
 
 /// Each panel's offset in its tile, and its coordinates in the tensor.
-fn panels(shape: TileShape, at: [I32; 4]) -> impl Iterator<Item = (i32, Vec<Source>)> {
+fn panels(shape: TileShape, first_column: u32, at: [I32; 4]) -> impl Iterator<Item = (i32, Vec<Source>)> {
     (0..shape.columns).step_by(shape.panel_columns() as usize).map(move |column| {
-        let coordinates = [column.source()].into_iter().chain(at.map(Value::source));
+        let coordinates = [(first_column + column).source()].into_iter().chain(at.map(Value::source));
         (shape.column_offset(column) as i32, coordinates.collect())
     })
 }

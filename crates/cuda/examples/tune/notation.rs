@@ -96,12 +96,12 @@ fn tiling(word: &str) -> Result<Tiling> {
     Ok(Tiling {
         consumers: number('c', 2)?,
         block_keys: number('n', 128)?,
-        last_widths: number('w', 1)?,
+        narrow_keys: number('w', 0)?,
         stages: number('s', 2)?,
         q_slots: number('q', 1)?,
-        q_in_registers: word.contains('r'),
+        takes_turns: word.contains('t'),
         overlap: word.contains('o'),
-        staged: !word.contains('d'),
+        staged_panels: number('p', 16)?,
         cluster: number('x', 1)?,
         swizzle: match number('z', 128)? {
             32 => Swizzle::B32,
@@ -112,8 +112,8 @@ fn tiling(word: &str) -> Result<Tiling> {
 }
 
 fn spell(tiling: Tiling) -> String {
-    let Tiling { consumers, block_keys, last_widths, stages, q_slots, cluster, swizzle, .. } = tiling;
-    let flags = [(tiling.q_in_registers, 'r'), (tiling.overlap, 'o'), (!tiling.staged, 'd')];
+    let Tiling { consumers, block_keys, narrow_keys, stages, q_slots, staged_panels, cluster, swizzle, .. } = tiling;
+    let flags = [(tiling.takes_turns, 't'), (tiling.overlap, 'o')];
     let flags: String = flags.into_iter().filter_map(|(is_set, letter)| is_set.then_some(letter)).collect();
-    format!("c{consumers}n{block_keys}w{last_widths}s{stages}q{q_slots}x{cluster}z{}{flags}", swizzle as u32)
+    format!("c{consumers}n{block_keys}w{narrow_keys}s{stages}q{q_slots}p{staged_panels}x{cluster}z{}{flags}", swizzle as u32)
 }

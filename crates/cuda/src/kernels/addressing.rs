@@ -128,8 +128,8 @@ impl Tiles {
         self.map.prefetch(self.shape, self.window(rows, first));
     }
 
-    pub fn store(&self, from: &Shared, rows: Rows, first: I32) {
-        self.map.store(self.shape.at(from), self.window(rows, first));
+    pub fn store(&self, tile: SharedTile, rows: Rows, first: I32, first_column: u32) {
+        self.map.store(tile, first_column, self.window(rows, first));
         commit_stores();
     }
 

@@ -7,6 +7,7 @@ use rapt_ptx::*;
 use super::addressing::{ElementRow, Elements};
 use super::lengths::key_end;
 use super::schedule::Unit;
+use super::softmax::Scale;
 use super::{Call, Structure};
 
 /// A tensor that the score expression reads.
@@ -23,12 +24,13 @@ pub struct Scores {
     captured: Operands<Captured>,
     scale: F32,
     /// What the softmax must still multiply scores by.
-    pub remaining_scale: F32,
+    pub remaining_scale: Scale,
 }
 
 impl Scores {
     pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
         let scale = parameters.scalar(|call| call.problem().scale as f32);
+        let is_folded = structure.score.is_none();
         let ops = structure.score.iter().flat_map(ScoreProgram::ops);
         let operands = ops.filter_map(|op| if let ScoreOp::Load(operand) = op { Some(*operand) } else { None });
         let captured = operands.map(|operand: Operand| {
@@ -41,7 +43,7 @@ impl Scores {
             visibility: structure.visibility,
             program: structure.score.clone(),
             scale,
-            remaining_scale: if structure.score.is_some() { var(1.0) } else { scale },
+            remaining_scale: Scale::declare(parameters, move |call| if is_folded { call.problem().scale } else { 1.0 }),
         }
     }
 

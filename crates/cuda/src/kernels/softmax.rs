@@ -4,7 +4,8 @@
 //! more work: weights too large for their type, and weights so dominant that their rounding would show. Every
 //! decision is a row's own, so its bits never depend on its neighbours.
 
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::LN_2;
+use std::f64::consts::LOG2_E;
 
 use rapt_ptx::ir::Half;
 use rapt_ptx::*;
@@ -12,7 +13,7 @@ use rapt_ptx::*;
 /// Up to this exponent, folding the maximum into one multiply-add leaves the largest weight exact once it is rounded.
 const MODERATE_EXPONENT: f32 = 4096.0;
 /// A thread's share of a block is dominant from this fraction of the row's sum.
-const DOMINANT_SHARE: f32 = 0.5;
+const DOMINANT_SHARE: f32 = 0.75;
 
 /// Whether the softmax can apply `scale` itself: it must keep the order of scores, and −∞.
 pub fn can_fold(scale: f64) -> bool {
@@ -52,8 +53,7 @@ struct Reference {
 pub struct Softmax {
     half: Half,
     headroom: Headroom,
-    scale: F32,
-    scale_log2: F32,
+    scale: Scale,
     max: [F32; 2],
     /// The folded offset, or +∞ so that the quick way overflows.
     quick_offset: [F32; 2],
@@ -61,136 +61,151 @@ pub struct Softmax {
     sum: [F32; 2],
     /// What rounding has added to its dominant weights.
     excess: [F32; 2],
-    /// A block whose sum passes this needs a second look.
+    /// A block's sum is dominant above this. It counts other threads' weights only up to the last alarm.
     alarm: [F32; 2],
 }
 
-/// What the output so far must be multiplied by, after a maximum has moved.
-#[must_use]
-pub struct Correction {
-    needed: Pred,
-    factors: [F32; 2],
-}
-
-impl Correction {
-    pub fn apply(self, out: &Accumulator) {
-        rarely(self.needed, || out.update(|value, row, _| value * self.factors[row]));
-    }
-}
-
-/// What a finished row comes to.
+/// What a thread's two rows come to.
 #[derive(Clone, Copy)]
-pub struct Total {
-    /// Normalises the output; infinite if the row saw no key.
-    pub factor: F32,
+pub struct Totals {
+    /// Normalise the output; infinite for a row that saw no key.
+    pub factors: [F32; 2],
+    /// The log-sum-exp of one row: the first in even lanes, the second in odd ones.
     pub lse: F32,
 }
 
+impl Totals {
+    /// The totals of rows that saw no key.
+    pub fn blank() -> Self {
+        Self { factors: [var(f32::INFINITY), var(f32::INFINITY)], lse: var(f32::NEG_INFINITY) }
+    }
+
+    pub fn set(self, other: Self) {
+        (0..2).for_each(|row| self.factors[row].set(other.factors[row]));
+        self.lse.set(other.lse);
+    }
+
+    /// The entry of `rows` for the row whose log-sum-exp this lane has.
+    pub fn lse_row<T: Scalar>(rows: [Reg<T>; 2]) -> Reg<T> {
+        (lane() & 1).eq(0).select(rows[0], rows[1])
+    }
+}
+
+/// What scores are still to be multiplied by.
+#[derive(Clone, Copy)]
+pub struct Scale {
+    natural: F32,
+    /// Times log₂e. As a launch argument, it spares every score a register read.
+    binary: F32,
+}
+
+impl Scale {
+    pub fn declare<C>(parameters: &mut Parameters<C>, scale: impl Fn(&C) -> f64 + Copy + Send + Sync + 'static) -> Self {
+        let [natural, binary] = [1.0, LOG2_E].map(|base| parameters.scalar(move |call| (scale(call) * base) as f32));
+        Self { natural, binary }
+    }
+}
+
 impl Softmax {
-    /// Starts from the first block of scores, which are still to be multiplied by `scale`, and returns its weights.
-    pub fn start(half: Half, scale: F32, scores: &Accumulator) -> (Self, Fragments) {
+    /// Starts from the first block of scores, which are still to be multiplied by `scale`, and leaves its weights in
+    /// `weights`.
+    pub fn start(half: Half, scale: Scale, scores: &Accumulator, weights: &Fragments) -> Self {
         let fresh = || [Reg::undefined(), Reg::undefined()];
         let softmax = Self {
             half,
             headroom: Headroom::of(half),
             scale,
-            scale_log2: scale * LOG2_E,
             max: row_maxima(scores),
             quick_offset: fresh(),
             sum: fresh(),
             excess: [var(0.0), var(0.0)],
             alarm: fresh(),
         };
-        let weights = softmax.exponentiate_with_care(scores, softmax.sum);
-        (softmax, weights)
+        softmax.exponentiate_with_care(scores, weights, softmax.sum);
+        (0..2).for_each(|row| softmax.alarm[row].set(quad_sum(softmax.sum[row]) * DOMINANT_SHARE));
+        softmax
     }
 
-    /// Prepares for more blocks than the first.
-    pub fn arm(&self) {
-        (0..2).for_each(|row| self.alarm[row].set(self.alarm_level(row)));
-    }
-
-    /// Takes in a later block, and leaves its weights in `weights`.
-    pub fn step(&self, scores: &Accumulator, weights: &Fragments) -> Correction {
-        let exact = scores.map(|score, row, _| score.mul_add(self.scale_log2, self.quick_offset[row]).exp2());
-        weights.set(&exact.round(self.half));
-        let sums = row_sums(&exact);
-        let correction = Correction { needed: var(false), factors: [Reg::undefined(), Reg::undefined()] };
-        let alarmed = [0, 1].map(|row| !sums[row].le(self.alarm[row]));
-        branch(
-            (alarmed[0] | alarmed[1]).any_in_warp(),
-            || {
-                let overflowed = sums.map(|sum| !sum.le(self.headroom.limit.exp2()));
-                correction.needed.set((overflowed[0] | overflowed[1]).any_in_warp());
-                rarely(correction.needed, || {
-                    self.raise_maxima(scores, overflowed, correction.factors);
-                    weights.set(&self.exponentiate_with_care(scores, sums));
-                });
-                self.add(sums);
-                self.account_for_rounding(weights, sums, alarmed);
-            },
-            || self.add(sums),
-        );
-        correction
+    /// Takes in a later block, and leaves its weights in `weights`. If a maximum moves, the output so far must be
+    /// multiplied by the factors that `rescale` is given.
+    pub fn step(&self, scores: &Accumulator, weights: &Fragments, rescale: impl FnOnce([F32; 2])) {
+        let sums = self.exponentiate(scores, self.quick_offset, weights);
+        let limit = self.headroom.limit.exp2();
+        let alarmed = [0, 1].map(|row| !sums[row].le(self.alarm[row].min(limit)));
+        rarely((alarmed[0] | alarmed[1]).any_in_warp(), || {
+            let overflowed = sums.map(|sum| !sum.le(limit));
+            rarely((overflowed[0] | overflowed[1]).any_in_warp(), || {
+                rescale(self.raise_maxima(scores, overflowed));
+                self.exponentiate_with_care(scores, weights, sums);
+            });
+            self.account_for_rounding(weights, sums, alarmed);
+        });
+        for (row, sum) in sums.into_iter().enumerate() {
+            self.sum[row].set(self.sum[row] + sum);
+            self.alarm[row].set(sum.mul_add(DOMINANT_SHARE, self.alarm[row]));
+        }
     }
 
     /// The output is divided by the weights that went into it; the log-sum-exp is of the unrounded ones.
-    pub fn totals(&self) -> [Total; 2] {
-        [0, 1].map(|row| {
-            let reference = self.reference(self.max[row]);
-            let exponent = quad_sum(self.sum[row]).log2() - reference.offset;
-            let factor = quad_sum(self.sum[row] + self.excess[row]).recip();
-            Total { factor, lse: reference.subtrahend.mul_add(self.scale, exponent * LN_2) }
-        })
-    }
-
-    fn add(&self, sums: [F32; 2]) {
-        (0..2).for_each(|row| self.sum[row].set(self.sum[row] + sums[row]));
+    pub fn totals(&self) -> Totals {
+        let reference = self.reference(Totals::lse_row(self.max));
+        let exponent = Totals::lse_row(self.sum.map(quad_sum)).log2() - reference.offset;
+        Totals {
+            factors: [0, 1].map(|row| quad_sum(self.sum[row] + self.excess[row]).recip()),
+            lse: reference.subtrahend.mul_add(self.scale.natural, exponent * LN_2),
+        }
     }
 
     fn reference(&self, max: F32) -> Reference {
-        let offset = (-max).mul_add(self.scale_log2, self.headroom.unit);
+        let offset = (-max).mul_add(self.scale.binary, self.headroom.unit);
         let is_folded = offset.abs().le(MODERATE_EXPONENT);
         let subtrahend = (is_folded | max.eq(f32::NEG_INFINITY)).select(0.0, max);
         Reference { subtrahend, offset: is_folded.select(offset, self.headroom.unit), is_folded }
     }
 
-    /// Weights against the current maxima, however large. A row with a folded maximum gets the quick way's bits.
-    fn exponentiate_with_care(&self, scores: &Accumulator, sums: [F32; 2]) -> Fragments {
-        let references = self.max.map(|max| self.reference(max));
-        let exact = scores.map(|score, row, _| {
-            (score - references[row].subtrahend).mul_add(self.scale_log2, references[row].offset).exp2()
-        });
-        for (row, sum) in row_sums(&exact).into_iter().enumerate() {
-            self.quick_offset[row].set(references[row].is_folded.select(references[row].offset, f32::INFINITY));
-            sums[row].set(sum);
-        }
-        exact.round(self.half)
+    /// Sets `weights`, and returns the thread's share of each row's sum.
+    fn exponentiate(&self, scores: &Accumulator, offsets: [F32; 2], weights: &Fragments) -> [F32; 2] {
+        let exact = scores.map(|score, row, _| score.mul_add(self.scale.binary, offsets[row]).exp2());
+        weights.set(&exact.round(self.half));
+        row_sums(&exact)
     }
 
-    fn raise_maxima(&self, scores: &Accumulator, overflowed: [Pred; 2], factors: [F32; 2]) {
-        for (row, block_max) in row_maxima(scores).into_iter().enumerate() {
-            let old_max = self.max[row];
-            let new_max = overflowed[row].any_in_quad().select(old_max.max(block_max), old_max);
-            let (old, new) = (self.reference(old_max), self.reference(new_max));
-            let exponent = (old.subtrahend - new.subtrahend).mul_add(self.scale_log2, new.offset - old.offset);
-            factors[row].set(old_max.eq(f32::NEG_INFINITY).select(0.0, exponent.exp2()));
-            self.max[row].set(new_max);
-            self.sum[row].set(self.sum[row] * factors[row]);
-            self.excess[row].set(self.excess[row] * factors[row]);
+    /// Copes with new maxima, however large. A row whose maximum is folded gets the same bits as the quick way.
+    fn exponentiate_with_care(&self, scores: &Accumulator, weights: &Fragments, sums: [F32; 2]) {
+        let references = self.max.map(|max| self.reference(max));
+        rarely((!(references[0].is_folded & references[1].is_folded)).any_in_warp(), || {
+            scores.update(|score, row, _| score - references[row].subtrahend);
+        });
+        let found = self.exponentiate(scores, references.map(|reference| reference.offset), weights);
+        for (row, reference) in references.into_iter().enumerate() {
+            self.quick_offset[row].set(reference.is_folded.select(reference.offset, f32::INFINITY));
+            sums[row].set(found[row]);
         }
+    }
+
+    /// Moves the maxima of the rows that overflowed, and returns what that multiplies earlier weights by.
+    fn raise_maxima(&self, scores: &Accumulator, overflowed: [Pred; 2]) -> [F32; 2] {
+        let block_max = row_maxima(scores);
+        [0, 1].map(|row| {
+            let old_max = self.max[row];
+            let new_max = overflowed[row].any_in_quad().select(old_max.max(block_max[row]), old_max);
+            let (old, new) = (self.reference(old_max), self.reference(new_max));
+            let exponent = (old.subtrahend - new.subtrahend).mul_add(self.scale.binary, new.offset - old.offset);
+            let factor = old_max.eq(f32::NEG_INFINITY).select(0.0, exponent.exp2());
+            self.max[row].set(new_max);
+            [self.sum[row], self.excess[row]].into_iter().for_each(|total| total.set(total * factor));
+            factor
+        })
     }
 
     /// With a true maximum the largest weight is exactly 1. Dividing by the rounded weights makes up for losing that.
     fn account_for_rounding(&self, weights: &Fragments, sums: [F32; 2], alarmed: [Pred; 2]) {
         for (row, rounded) in row_sums(&weights.widen(self.half)).into_iter().enumerate() {
             self.excess[row].set(self.excess[row] + alarmed[row].select(rounded - sums[row], 0.0));
-            self.alarm[row].set(alarmed[row].any_in_quad().select(self.alarm_level(row), self.alarm[row]));
+            // The thread's own share of this block is added afterwards.
+            let level = (quad_sum(self.sum[row] + sums[row]) - sums[row]) * DOMINANT_SHARE;
+            self.alarm[row].set(alarmed[row].any_in_quad().select(level, self.alarm[row]));
         }
-    }
-
-    fn alarm_level(&self, row: usize) -> F32 {
-        (quad_sum(self.sum[row]) * DOMINANT_SHARE).max(self.headroom.unit.exp2()).min(self.headroom.limit.exp2())
     }
 }
 

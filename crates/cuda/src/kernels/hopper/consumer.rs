@@ -5,24 +5,29 @@ use rapt_ptx::*;
 use super::{Cta, WARPS_PER_GROUP};
 use crate::kernels::schedule::Unit;
 use crate::kernels::scores::WarpScores;
-use crate::kernels::softmax::{Softmax, Total};
+use crate::kernels::softmax::{Softmax, Totals};
 
 struct Consumer<'a> {
     cta: &'a Cta<'a>,
     q: Receiver,
     k: Receiver,
     v: Receiver,
+    /// Keeps the warpgroups staggered. Left alone they fall into step, and all want the same unit at once.
+    tensor_cores: Option<Turnstile>,
     /// The first of the warp's 16 rows in its unit.
     warp_row: I32,
 }
 
 /// A unit under way: the weights of its latest block are yet to be multiplied by their values.
 struct Progress<'a> {
+    q: SharedTile<'a>,
     scores: WarpScores<'a>,
     softmax: Softmax,
-    out: &'a mut Accumulator,
+    out: Accumulator,
     /// Whether `out` holds anything yet.
     started: Pred,
+    /// Every unit of the tile has the blocks before this key.
+    common_end: I32,
 }
 
 impl Cta<'_> {
@@ -34,6 +39,7 @@ impl Cta<'_> {
             q: self.q.ring.nth(group).receiver(),
             k: self.k.ring.receiver(),
             v: self.v.ring.receiver(),
+            tensor_cores: self.tiling.takes_turns.then(|| Turnstile::join(group, self.tiling.consumers)),
             warp_row: (warp & (WARPS_PER_GROUP as i32 - 1)) * 16,
         };
         await_earlier_grids();
@@ -41,104 +47,85 @@ impl Cta<'_> {
             let unit = Unit::nth(tile, group);
             let key_end = unit.key_end().uniform();
             let mut out = Accumulator::undefined(self.v.tiles.shape.columns);
-            let totals = [(); 2].map(|()| Total { factor: var(f32::INFINITY), lse: var(f32::NEG_INFINITY) });
-            when(key_end.gt(0), || {
-                for (total, found) in totals.iter().zip(consumer.attend(unit, key_end, &mut out)) {
-                    total.factor.set(found.factor);
-                    total.lse.set(found.lse);
-                }
-            });
+            let totals = Totals::blank();
+            when(key_end.gt(0), || totals.set(consumer.attend(unit, key_end, &mut out)));
             self.output.store(unit, warp, consumer.warp_row, &out, totals);
             consumer.skip_blocks(key_end, unit.tile_key_end().uniform());
         });
+        consumer.tensor_cores.map(Turnstile::leave);
         self.output.finish();
     }
 }
 
 impl Consumer<'_> {
     /// Leaves the unit's output, not yet normalised, in `out`.
-    fn attend(&self, unit: Unit, key_end: I32, out: &mut Accumulator) -> [Total; 2] {
+    fn attend(&self, unit: Unit, key_end: I32, out: &mut Accumulator) -> Totals {
         let (cta, block_keys) = (self.cta, self.cta.tiling.block_keys);
-        let scores = cta.scores.of_warp(unit, self.warp_row);
-        self.with_queries(|q| {
-            let k = self.k.wait();
-            let s = self.multiply_keys(q, &k, block_keys).wait();
-            k.release();
-            scores.modify(&s, var(0));
-            let (softmax, p) = Softmax::start(cta.structure.half, cta.scores.remaining_scale, &s);
-            softmax.arm();
-            let mut progress = Progress { scores, softmax, out, started: var(false) };
+        let (queries, k) = (self.q.wait(), self.k.wait());
+        let q = cta.q.tiles.shape.at(queries.data());
+        let s = self.multiply_keys(q, &k, block_keys);
+        let (scores, common_end) = (cta.scores.of_warp(unit, self.warp_row), unit.common_key_end().uniform() - cta.tiling.narrow_keys as i32);
+        let s = s.wait();
+        k.release();
+        scores.modify(&s, var(0));
+        let p = Fragments::undefined(block_keys);
+        let softmax = Softmax::start(cta.structure.half, cta.scores.remaining_scale, &s, &p);
+        let mut progress = Progress { q, scores, softmax, out: out.clone(), started: var(false), common_end };
 
-            // A last block that is mostly hidden is computed at the least of these widths that covers it.
-            let widths = cta.tiling.narrow_widths();
-            let widest = widths.last().map_or(0, |&width| width as i32);
-            let next_key = var(block_keys as i32);
-            cta.each_block(next_key, key_end - widest, |first_key| {
-                self.step(&mut progress, q, &p, first_key, &p);
-                next_key.set(first_key + block_keys as i32);
-            });
-            self.finish(&mut progress, q, &p, next_key, key_end - next_key, &widths);
-            progress.softmax.totals()
-        })
-    }
-
-    fn with_queries<T>(&self, body: impl FnOnce(Lhs) -> T) -> T {
-        let slot = self.q.wait();
-        let tile = self.cta.q.tiles.shape.at(slot.data());
-        if self.cta.tiling.q_in_registers {
-            let fragments = tile.read(self.warp_row);
-            sync_warp();
-            slot.release();
-            return body(Lhs::Registers(&fragments));
+        // A last block that is mostly hidden is computed at the narrow width.
+        let narrow = cta.tiling.narrow_keys;
+        let next_key = var(block_keys as i32);
+        cta.each_block(next_key, key_end - narrow as i32, |first_key| {
+            self.step(&mut progress, &p, first_key, &p);
+            next_key.set(first_key + block_keys as i32);
+        });
+        let ends_narrow = next_key.lt(key_end);
+        if narrow > 0 {
+            when(ends_narrow, || self.step(&mut progress, &p, next_key, &p.first(narrow)));
         }
-        let result = body(Lhs::Shared(tile));
-        slot.release();
-        result
+        let Progress { softmax, started, .. } = progress;
+        queries.release();
+
+        let (v, totals) = (self.v.wait(), Totals::blank());
+        let finish = |p: &Fragments| {
+            let mut out = out.clone();
+            let product = self.multiply_values(&mut out, p, &v, started);
+            totals.set(softmax.totals());
+            product.wait();
+        };
+        if narrow > 0 { branch(ends_narrow, || finish(&p.first(narrow)), || finish(&p)) } else { finish(&p) }
+        v.release();
+        totals
     }
 
     /// Multiplies one block's keys and the previous block's values, then leaves the new block's weights in `next`.
-    fn step(&self, progress: &mut Progress, q: Lhs, p: &Fragments, first_key: I32, next: &Fragments) {
-        let k = self.k.wait();
+    fn step(&self, progress: &mut Progress, p: &Fragments, first_key: I32, next: &Fragments) {
+        let (k, v) = (self.k.wait(), self.v.wait());
+        let (q, out, started) = (progress.q, &mut progress.out, progress.started);
+        let turn = self.tensor_cores.as_ref().map(|turnstile| turnstile.take(first_key.lt(progress.common_end)));
         let s = self.multiply_keys(q, &k, next.columns());
-        let v = self.v.wait();
-        let out = self.multiply_values(progress.out, p, &v, progress.started);
-        progress.started.set(true);
+        let out = self.multiply_values(out, p, &v, started);
+        turn.map(Turn::pass);
+        started.set(true);
 
         let s = s.wait();
         k.release();
         progress.scores.modify(&s, first_key);
         if self.cta.tiling.overlap {
             let spare = Fragments::undefined(next.columns());
-            let correction = progress.softmax.step(&s, &spare);
-            correction.apply(&out.wait());
+            let (moved, factors) = (var(false), [Reg::undefined(), Reg::undefined()]);
+            progress.softmax.step(&s, &spare, |found: [F32; 2]| {
+                moved.set(true);
+                (0..2).for_each(|row| factors[row].set(found[row]));
+            });
+            let out = out.wait();
             v.release();
+            rarely(moved, || out.scale_rows(factors));
             next.set(&spare);
         } else {
             let out = out.wait();
             v.release();
-            progress.softmax.step(&s, next).apply(&out);
-        }
-    }
-
-    /// Takes in the `remaining` keys, if any, and the last values.
-    fn finish(&self, progress: &mut Progress, q: Lhs, p: &Fragments, first_key: I32, remaining: I32, widths: &[u32]) {
-        let last_values = |progress: &mut Progress, p: &Fragments| {
-            let v = self.v.wait();
-            self.multiply_values(progress.out, p, &v, progress.started).wait();
-            v.release();
-        };
-        let mut covered = 0;
-        if widths.is_empty() {
-            return last_values(progress, p);
-        }
-        when(remaining.le(0), || last_values(progress, p));
-        for &width in widths {
-            when(remaining.gt(covered) & remaining.le(width as i32), || {
-                let narrow = Fragments::undefined(width);
-                self.step(progress, q, p, first_key, &narrow);
-                last_values(progress, &narrow);
-            });
-            covered = width as i32;
+            progress.softmax.step(&s, next, |factors| out.scale_rows(factors));
         }
     }
 
@@ -151,8 +138,8 @@ impl Consumer<'_> {
         });
     }
 
-    fn multiply_keys<'a>(&self, q: Lhs<'a>, k: &'a Filled, width: u32) -> Pending<'a> {
-        multiply_transposed(self.cta.structure.half, q, self.cta.k.tiles.shape.at(k.data()), width)
+    fn multiply_keys<'a>(&self, q: SharedTile<'a>, k: &'a Filled, width: u32) -> Pending<'a> {
+        multiply_transposed(self.cta.structure.half, Lhs::Shared(q), self.cta.k.tiles.shape.at(k.data()), width)
     }
 
     fn multiply_values<'a>(

@@ -35,7 +35,7 @@ impl Cta<'_> {
                     });
                 }
             };
-            if self.tiling.q_slots == 1 && !self.tiling.q_in_registers {
+            if self.tiling.q_slots == 1 {
                 // The slot comes free only just before it is needed again.
                 each_unit(&|_, rows, first| tiles.prefetch(rows, first));
             }

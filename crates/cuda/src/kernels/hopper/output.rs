@@ -6,7 +6,7 @@ use rapt_ptx::*;
 
 use crate::kernels::addressing::{ElementRow, Elements, Rows, Tiles};
 use crate::kernels::schedule::Unit;
-use crate::kernels::softmax::Total;
+use crate::kernels::softmax::Totals;
 use crate::kernels::{Call, Structure};
 
 enum Destination {
@@ -54,46 +54,45 @@ impl Output {
     }
 
     /// Normalises and writes the rows of `unit` from `warp_row`. Padding, and rows that saw no key, get zeros.
-    pub fn store(&self, unit: Unit, warp: I32, warp_row: I32, out: &Accumulator, totals: [Total; 2]) {
+    pub fn store(&self, unit: Unit, warp: I32, warp_row: I32, out: &Accumulator, totals: Totals) {
         let (span, first) = (unit.queries(), unit.first_row() + warp_row);
         let rows = Rows { count: span.room, ..Rows::of(self.queries, unit.sequence(), unit.head(), span) };
         when(first.lt(rows.count).any_in_warp(), || {
             let queries = [0, 1].map(|row| first + Accumulator::row_in_warp(row));
             let is_padding = queries.map(|query| self.queries.used.map_or(var(false), |_| query.ge(span.len)));
-            let is_blank = [0, 1].map(|row| totals[row].factor.eq(f32::INFINITY) | is_padding[row]);
+            let is_blank = [0, 1].map(|row| totals.factors[row].eq(f32::INFINITY) | is_padding[row]);
             // Multiplying by zero would not do: these rows may hold NaN.
             rarely((is_blank[0] | is_blank[1]).any_in_warp(), || {
                 out.update(|value, row, _| is_blank[row].select(0.0, value));
-                for (total, is_blank) in totals.iter().zip(is_blank) {
-                    total.factor.set(is_blank.select(0.0, total.factor));
-                    total.lse.set(is_blank.select(f32::NEG_INFINITY, total.lse));
-                }
+                (0..2).for_each(|row| totals.factors[row].set(is_blank[row].select(0.0, totals.factors[row])));
+                let is_first = Totals::lse_row([var(0), var(1)]).eq(0);
+                totals.lse.set((is_first & is_blank[0] | !is_first & is_blank[1]).select(f32::NEG_INFINITY, totals.lse));
             });
-            let out = out.map(|value, row, _| value * totals[row].factor);
+            out.scale_rows(totals.factors);
 
-            let each_row = |elements: &Elements, by: Pred, write: &dyn Fn(usize, ElementRow)| {
-                for (row, query) in queries.into_iter().enumerate() {
-                    when(by & query.lt(rows.count), || {
-                        write(row, elements.row(rows.entry, rows.head, rows.start + query))
-                    });
-                }
-            };
+            let row_of = |elements: &Elements, query: I32| elements.row(rows.entry, rows.head, rows.start + query);
             match &self.out {
                 Destination::Staged { tiles, buffers } => {
                     let buffer = buffers.plus(warp * tiles.shape.bytes() as i32);
-                    let rounded = out.round(self.half);
-                    await_store_sources();
-                    sync_warp();
-                    tiles.shape.at(&buffer).write(var(0), &rounded);
-                    sync_warp();
-                    when(elect(), || tiles.store(&buffer, rows, first));
+                    for (index, part) in (0..).zip(out.split(tiles.shape.columns)) {
+                        let tile = TileShape { columns: part.columns(), ..tiles.shape }.at(&buffer);
+                        let rounded = part.round(self.half);
+                        await_store_sources();
+                        sync_warp();
+                        tile.write(var(0), &rounded);
+                        sync_warp();
+                        when(elect(), || tiles.store(tile, rows, first, index * tiles.shape.columns));
+                    }
                 }
                 Destination::Direct { elements, is_single, paired } => {
-                    each_row(elements, var(true), &|row, to| self.write_row(to, &out.row(row), *is_single, *paired));
+                    for (row, query) in queries.into_iter().enumerate() {
+                        when(query.lt(rows.count), || self.write_row(row_of(elements, query), &out.row(row), *is_single, *paired));
+                    }
                 }
             }
             if let Some(lse) = &self.lse {
-                each_row(lse, Accumulator::first_column().eq(0), &|row, to| to.start.store(totals[row].lse));
+                let query = Totals::lse_row(queries);
+                when((lane() & 2).eq(0) & query.lt(rows.count), || row_of(lse, query).start.store(totals.lse));
             }
         });
     }

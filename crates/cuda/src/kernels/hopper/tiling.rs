@@ -18,18 +18,18 @@ pub struct Tiling {
     pub consumers: u32,
     /// Keys in a block: a multiple of 16, up to 256.
     pub block_keys: u32,
-    /// How many widths a unit's last block may have, the full one included.
-    pub last_widths: u32,
+    /// A unit's last block is computed this narrow if that covers it: a smaller multiple of 16, or 0.
+    pub narrow_keys: u32,
     /// Blocks of keys, and of values, that shared memory holds.
     pub stages: u32,
     /// Units of queries that it holds for each consumer.
     pub q_slots: u32,
-    /// Whether queries stay in registers, which spares shared memory's bandwidth.
-    pub q_in_registers: bool,
+    /// Whether consumers take turns at the tensor cores.
+    pub takes_turns: bool,
     /// Whether a block's softmax runs while the same warpgroup's product with values is in flight.
     pub overlap: bool,
-    /// Whether the output goes through shared memory.
-    pub staged: bool,
+    /// Panels of output that pass through shared memory at a time; with 0, it goes straight from registers.
+    pub staged_panels: u32,
     /// CTAs that share each load of keys and values: 1 or 2.
     pub cluster: u32,
     /// The layout of tiles in shared memory. Narrower ones waste less of it on odd widths.
@@ -57,30 +57,24 @@ impl Tiling {
         (1..=4).contains(&self.consumers)
             && (16..=256).contains(&self.block_keys)
             && self.block_keys.is_multiple_of(16)
-            && (1..=self.block_keys / 16).contains(&self.last_widths)
+            && self.narrow_keys < self.block_keys && self.narrow_keys.is_multiple_of(16) && (self.consumers > 1 || !self.takes_turns)
             && (1..=8).contains(&self.stages)
             && (1..=4).contains(&self.q_slots)
             && (self.cluster == 1 || self.cluster == 2 && structure.is_dense())
-            && (!self.staged || structure.can_stage_out())
+            && (self.staged_panels == 0 || structure.can_stage_out())
             && self.shared_bytes(structure) <= SHARED_LIMIT
     }
 
     /// The registers that a consumer has left after its matrices.
     pub(crate) fn spare_registers(self, structure: &Structure) -> i32 {
-        let Shapes { q, v, .. } = self.shapes(structure);
+        let Shapes { v, .. } = self.shapes(structure);
         let weights = self.block_keys / 4 * (1 + u32::from(self.overlap));
-        let queries = if self.q_in_registers { q.columns.next_multiple_of(16) / 4 } else { 0 };
-        let matrices = self.block_keys / 2 + weights + v.columns / 2 + queries;
+        let matrices = self.block_keys / 2 + weights + v.columns / 2;
         self.registers().map_or(255, |registers| registers.consumer) as i32 - matrices as i32
     }
 
     pub(crate) fn crew(self) -> Crew {
         Crew { consumers: self.consumers, cluster: self.cluster }
-    }
-
-    /// The widths, narrower than a block, that a last block may have, in rising order.
-    pub(crate) fn narrow_widths(self) -> Vec<u32> {
-        (1..self.last_widths).map(|part| (self.block_keys * part / self.last_widths).next_multiple_of(16)).collect()
     }
 
     pub(super) fn threads(self) -> u32 {
@@ -90,7 +84,7 @@ impl Tiling {
     /// A lone consumer has all that a thread can have without trading.
     pub(super) fn registers(self) -> Option<Registers> {
         let (producer, consumer) =
-            [None, Some((40, 232)), Some((32, 160)), Some((32, 112))][self.consumers as usize - 1]?;
+            [None, Some((24, 240)), Some((32, 160)), Some((32, 112))][self.consumers as usize - 1]?;
         Some(Registers { producer, consumer })
     }
 
@@ -100,13 +94,13 @@ impl Tiling {
             q: shape(UNIT_ROWS as u32, structure.qk_width),
             k: shape(self.block_keys, structure.qk_width),
             v: shape(self.block_keys, structure.v_width),
-            out: shape(UNIT_ROWS as u32 / WARPS_PER_GROUP, structure.v_width),
+            out: shape(UNIT_ROWS as u32 / WARPS_PER_GROUP, structure.v_width.min(self.staged_panels * self.swizzle as u32 / 2)),
         }
     }
 
     fn shared_bytes(self, structure: &Structure) -> u32 {
         let Shapes { q, k, v, out } = self.shapes(structure);
-        let staging = u32::from(self.staged) * WARPS_PER_GROUP * out.bytes();
+        let staging = WARPS_PER_GROUP * out.bytes();
         let buffers =
             [self.stages * k.bytes(), self.stages * v.bytes(), self.consumers * (self.q_slots * q.bytes() + staging)];
         SharedMemory::HEADER + buffers.map(|bytes| bytes.next_multiple_of(SharedMemory::ALIGNMENT)).iter().sum::<u32>()

@@ -144,15 +144,16 @@ impl Scheduler {
         let first_row = index.lt(0).select(queries.room, slab * UNIT_ROWS);
         let last_row = (first_row + UNIT_ROWS).min(queries.len) - 1;
         let end = first_row.lt(queries.len).select(key_end(self.visibility, last_row, queries.len, tile.keys.len), 0);
-        let tile_end = end.reduce_quad(I32::max).uniform();
+        let tile_ends = [I32::min, I32::max].map(|extreme| end.reduce_quad(extreme).uniform());
 
         // Consumers take the longest unit in turn, so that none falls ever further behind.
         let consumers = crew.consumers as i32;
         let seat = lane() - (cta_index() & (crew.cluster as i32 - 1)) * consumers;
-        let seat = (round & 1).eq(0).select(seat, var(consumers - 1) - seat);
+        let flip = std::env::var("FLIP").unwrap_or_default();
+        let seat = if flip == "0" { seat } else if flip == "1" { var(consumers - 1) - seat } else { (round & 1).eq(0).select(seat, var(consumers - 1) - seat) };
         let slot = sender.acquire();
         when(seat.cast::<u32>().lt(crew.consumers), || {
-            Unit::nth(&slot.data, seat).write(tile, tile.kv_head * self.group.value + member, first_row, end, tile_end);
+            Unit::nth(&slot.data, seat).write(tile, tile.kv_head * self.group.value + member, first_row, end, tile_ends);
         });
         sync_warp();
         when(elect(), || slot.full.arrive());

@@ -17,11 +17,12 @@ impl Unit {
         Self(tile.plus(var(index) * Self::BYTES as i32))
     }
 
-    pub(super) fn write(self, tile: &Tile, head: I32, first_row: I32, key_end: I32, tile_key_end: I32) {
+    pub(super) fn write(self, tile: &Tile, head: I32, first_row: I32, key_end: I32, tile_key_ends: [I32; 2]) {
+        let [common_key_end, tile_key_end] = tile_key_ends;
         let (queries, keys) = (tile.queries, tile.keys);
         self.0.store_all(&[tile_key_end, key_end, first_row, head]);
         self.0.plus(16).store_all(&[queries.start, queries.len, queries.room, tile.sequence]);
-        self.0.plus(32).store_all(&[keys.start, keys.len, keys.room, tile.kv_head]);
+        self.0.plus(32).store_all(&[keys.start, keys.len, common_key_end, tile.kv_head]);
     }
 
     /// Says that no tile follows.
@@ -32,6 +33,11 @@ impl Unit {
     /// One past the last key that any unit of the tile sees.
     pub fn tile_key_end(self) -> I32 {
         self.word(0)
+    }
+
+    /// Every unit of the tile sees some keys up to here.
+    pub fn common_key_end(self) -> I32 {
+        self.word(10)
     }
 
     /// One past the last key that any of this unit's rows sees.
@@ -49,7 +55,7 @@ impl Unit {
     }
 
     pub fn queries(self) -> Span<I32> {
-        self.span(4)
+        Span { start: self.word(4), len: self.word(5), room: self.word(6) }
     }
 
     pub fn sequence(self) -> I32 {
@@ -57,15 +63,11 @@ impl Unit {
     }
 
     pub fn keys(self) -> Span<I32> {
-        self.span(8)
+        Span { start: self.word(8), len: self.word(9), room: self.word(9) }
     }
 
     pub fn kv_head(self) -> I32 {
         self.word(11)
-    }
-
-    fn span(self, index: i32) -> Span<I32> {
-        Span { start: self.word(index), len: self.word(index + 1), room: self.word(index + 2) }
     }
 
     fn word(self, index: i32) -> I32 {
