@@ -14,9 +14,11 @@ use crate::runtime::{self, Driver};
 #[derive(Clone)]
 pub struct Gpu(Arc<Shared>);
 
+type Compilation = OnceLock<Result<Arc<Compiled>>>;
+
 struct Shared {
     device: Arc<dyn Device>,
-    kernels: Mutex<HashMap<Kind, Arc<OnceLock<Result<Arc<Compiled>>>>>>,
+    kernels: Mutex<HashMap<Kind, Arc<Compilation>>>,
 }
 
 /// A kernel that is ready to launch.

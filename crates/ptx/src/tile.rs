@@ -3,7 +3,7 @@
 use crate::device::Swizzle;
 use crate::ir::{Half, Op};
 use crate::record::emit;
-use crate::{F32, I32, Reg, Shared, U32, lane};
+use crate::{F32, I32, Reg, Shared, U32, lane, var};
 
 /// The layout of a matrix of 16-bit elements in shared memory: panels of columns, one after another, each as wide as
 /// the swizzle.
@@ -103,6 +103,11 @@ impl Accumulator {
     /// A matrix that holds nothing yet.
     pub fn undefined(columns: u32) -> Self {
         Self((0..columns / 2).map(|_| Reg::undefined()).collect())
+    }
+
+    /// A matrix of zeros.
+    pub fn zeros(columns: u32) -> Self {
+        Self((0..columns / 2).map(|_| var(0.0)).collect())
     }
 
     /// Which of the warp's rows is the thread's first (0) or second (1).

@@ -115,5 +115,8 @@ fn spell(tiling: Tiling) -> String {
     let Tiling { consumers, block_keys, narrow_keys, stages, q_slots, staged_panels, cluster, swizzle, .. } = tiling;
     let flags = [(tiling.takes_turns, 't'), (tiling.overlap, 'o')];
     let flags: String = flags.into_iter().filter_map(|(is_set, letter)| is_set.then_some(letter)).collect();
-    format!("c{consumers}n{block_keys}w{narrow_keys}s{stages}q{q_slots}p{staged_panels}x{cluster}z{}{flags}", swizzle as u32)
+    format!(
+        "c{consumers}n{block_keys}w{narrow_keys}s{stages}q{q_slots}p{staged_panels}x{cluster}z{}{flags}",
+        swizzle as u32
+    )
 }

@@ -100,7 +100,10 @@ pub struct Scale {
 }
 
 impl Scale {
-    pub fn declare<C>(parameters: &mut Parameters<C>, scale: impl Fn(&C) -> f64 + Copy + Send + Sync + 'static) -> Self {
+    pub fn declare<C>(
+        parameters: &mut Parameters<C>,
+        scale: impl Fn(&C) -> f64 + Copy + Send + Sync + 'static,
+    ) -> Self {
         let [natural, binary] = [1.0, LOG2_E].map(|base| parameters.scalar(move |call| (scale(call) * base) as f32));
         Self { natural, binary }
     }

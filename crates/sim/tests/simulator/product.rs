@@ -91,7 +91,7 @@ impl Product {
                     out_shape.at(&staging).write(zero, &sum.round(self.format));
                     sync_warp();
                     when(elect(), || {
-                        out_map.store(out_shape.at(&staging), [first_row + warp * 16, block, zero, zero]);
+                        out_map.store(out_shape.at(&staging), 0, [first_row + warp * 16, block, zero, zero]);
                         commit_stores();
                     });
                     await_store_sources();

@@ -42,17 +42,20 @@ impl Cta<'_> {
             tensor_cores: self.tiling.takes_turns.then(|| Turnstile::join(group, self.tiling.consumers)),
             warp_row: (warp & (WARPS_PER_GROUP as i32 - 1)) * 16,
         };
+        // No product reads these zeros, but without them CUDA 12's assemblers serialise all products.
+        let mut out = Accumulator::zeros(self.v.tiles.shape.columns);
         await_earlier_grids();
         self.scheduler.each_tile(|tile| {
             let unit = Unit::nth(tile, group);
             let key_end = unit.key_end().uniform();
-            let mut out = Accumulator::undefined(self.v.tiles.shape.columns);
             let totals = Totals::blank();
             when(key_end.gt(0), || totals.set(consumer.attend(unit, key_end, &mut out)));
             self.output.store(unit, warp, consumer.warp_row, &out, totals);
             consumer.skip_blocks(key_end, unit.tile_key_end().uniform());
         });
-        consumer.tensor_cores.map(Turnstile::leave);
+        if let Some(turnstile) = consumer.tensor_cores {
+            turnstile.leave();
+        }
         self.output.finish();
     }
 }
@@ -64,7 +67,8 @@ impl Consumer<'_> {
         let (queries, k) = (self.q.wait(), self.k.wait());
         let q = cta.q.tiles.shape.at(queries.data());
         let s = self.multiply_keys(q, &k, block_keys);
-        let (scores, common_end) = (cta.scores.of_warp(unit, self.warp_row), unit.common_key_end().uniform() - cta.tiling.narrow_keys as i32);
+        let (scores, common_end) =
+            (cta.scores.of_warp(unit, self.warp_row), unit.common_key_end().uniform() - cta.tiling.narrow_keys as i32);
         let s = s.wait();
         k.release();
         scores.modify(&s, var(0));
@@ -93,7 +97,11 @@ impl Consumer<'_> {
             totals.set(softmax.totals());
             product.wait();
         };
-        if narrow > 0 { branch(ends_narrow, || finish(&p.first(narrow)), || finish(&p)) } else { finish(&p) }
+        if narrow > 0 {
+            branch(ends_narrow, || finish(&p.first(narrow)), || finish(&p))
+        } else {
+            finish(&p)
+        }
         v.release();
         totals
     }
@@ -105,7 +113,9 @@ impl Consumer<'_> {
         let turn = self.tensor_cores.as_ref().map(|turnstile| turnstile.take(first_key.lt(progress.common_end)));
         let s = self.multiply_keys(q, &k, next.columns());
         let out = self.multiply_values(out, p, &v, started);
-        turn.map(Turn::pass);
+        if let Some(turn) = turn {
+            turn.pass();
+        }
         started.set(true);
 
         let s = s.wait();

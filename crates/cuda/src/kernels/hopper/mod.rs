@@ -94,7 +94,13 @@ impl<'a> Cta<'a> {
             v,
             scheduler: Scheduler::declare(parameters, shared, structure, tiling.crew(), LOOKAHEAD, readers),
             scores: Scores::declare(parameters, structure),
-            output: Output::declare(parameters, shared, structure, (tiling.staged_panels > 0).then_some(shapes.out), consumer_warps),
+            output: Output::declare(
+                parameters,
+                shared,
+                structure,
+                (tiling.staged_panels > 0).then_some(shapes.out),
+                consumer_warps,
+            ),
         }
     }
 

@@ -66,7 +66,9 @@ impl Output {
                 out.update(|value, row, _| is_blank[row].select(0.0, value));
                 (0..2).for_each(|row| totals.factors[row].set(is_blank[row].select(0.0, totals.factors[row])));
                 let is_first = Totals::lse_row([var(0), var(1)]).eq(0);
-                totals.lse.set((is_first & is_blank[0] | !is_first & is_blank[1]).select(f32::NEG_INFINITY, totals.lse));
+                totals
+                    .lse
+                    .set((is_first & is_blank[0] | !is_first & is_blank[1]).select(f32::NEG_INFINITY, totals.lse));
             });
             out.scale_rows(totals.factors);
 
@@ -86,7 +88,9 @@ impl Output {
                 }
                 Destination::Direct { elements, is_single, paired } => {
                     for (row, query) in queries.into_iter().enumerate() {
-                        when(query.lt(rows.count), || self.write_row(row_of(elements, query), &out.row(row), *is_single, *paired));
+                        when(query.lt(rows.count), || {
+                            self.write_row(row_of(elements, query), &out.row(row), *is_single, *paired)
+                        });
                     }
                 }
             }

@@ -57,7 +57,9 @@ impl Tiling {
         (1..=4).contains(&self.consumers)
             && (16..=256).contains(&self.block_keys)
             && self.block_keys.is_multiple_of(16)
-            && self.narrow_keys < self.block_keys && self.narrow_keys.is_multiple_of(16) && (self.consumers > 1 || !self.takes_turns)
+            && self.narrow_keys < self.block_keys
+            && self.narrow_keys.is_multiple_of(16)
+            && (self.consumers > 1 || !self.takes_turns)
             && (1..=8).contains(&self.stages)
             && (1..=4).contains(&self.q_slots)
             && (self.cluster == 1 || self.cluster == 2 && structure.is_dense())
@@ -94,7 +96,10 @@ impl Tiling {
             q: shape(UNIT_ROWS as u32, structure.qk_width),
             k: shape(self.block_keys, structure.qk_width),
             v: shape(self.block_keys, structure.v_width),
-            out: shape(UNIT_ROWS as u32 / WARPS_PER_GROUP, structure.v_width.min(self.staged_panels * self.swizzle as u32 / 2)),
+            out: shape(
+                UNIT_ROWS as u32 / WARPS_PER_GROUP,
+                structure.v_width.min(self.staged_panels * self.swizzle as u32 / 2),
+            ),
         }
     }
 

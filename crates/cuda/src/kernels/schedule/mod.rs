@@ -150,10 +150,22 @@ impl Scheduler {
         let consumers = crew.consumers as i32;
         let seat = lane() - (cta_index() & (crew.cluster as i32 - 1)) * consumers;
         let flip = std::env::var("FLIP").unwrap_or_default();
-        let seat = if flip == "0" { seat } else if flip == "1" { var(consumers - 1) - seat } else { (round & 1).eq(0).select(seat, var(consumers - 1) - seat) };
+        let seat = if flip == "0" {
+            seat
+        } else if flip == "1" {
+            var(consumers - 1) - seat
+        } else {
+            (round & 1).eq(0).select(seat, var(consumers - 1) - seat)
+        };
         let slot = sender.acquire();
         when(seat.cast::<u32>().lt(crew.consumers), || {
-            Unit::nth(&slot.data, seat).write(tile, tile.kv_head * self.group.value + member, first_row, end, tile_ends);
+            Unit::nth(&slot.data, seat).write(
+                tile,
+                tile.kv_head * self.group.value + member,
+                first_row,
+                end,
+                tile_ends,
+            );
         });
         sync_warp();
         when(elect(), || slot.full.arrive());
