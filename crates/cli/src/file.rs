@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rapt_attn::{DType, Operand, Operands, Tensor, TensorMut, TensorSpec};
+use rapt_attn::{DType, Operand, Operands, Pass, Tensor, TensorMut, TensorSpec};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -94,11 +94,11 @@ impl Inputs {
         for (name, view) in tensors {
             let spelling = name.trim().replace(['-', ' '], "_").to_lowercase();
             match Operand::ALL.into_iter().find(|operand| operand.name() == spelling) {
-                None | Some(Operand::Out | Operand::Lse) => inputs.ignored.push(name),
-                Some(operand) => {
+                Some(operand) if is_read(operand) => {
                     ensure!(inputs.arrays.get(operand).is_none(), "{name:?} is the second tensor that means {operand}");
                     inputs.arrays.set(operand, Array::copied(operand, &view)?);
                 }
+                _ => inputs.ignored.push(name),
             }
         }
         for operand in [Operand::Q, Operand::K, Operand::V] {
@@ -118,6 +118,11 @@ impl Inputs {
             _ => format!("{:?}", self.ignored),
         }
     }
+}
+
+/// The command runs the forward pass, without dropout.
+fn is_read(operand: Operand) -> bool {
+    operand.primal().is_none() && operand != Operand::Seed && !Pass::Forward.outputs().contains(&operand)
 }
 
 impl Destination {

@@ -68,7 +68,7 @@ impl FromStr for Choice {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { causal, align, layout, scale, ref file, .. } = *arguments;
-    let options = Options { layout, scale, causal, align };
+    let options = Options { layout, scale, causal, align, ..Options::default() };
     let inputs = Inputs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
     let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
     let destination = match &arguments.output {

@@ -1,7 +1,8 @@
 //! What follows from the values of lengths, where the host can read them. A GPU clamps bad ones instead.
 
+use crate::Operand::{DBias, DK, DQ, DV};
 use crate::ensure;
-use crate::{Addresses, Operand, Problem, Result, Sequences, Storage};
+use crate::{Addresses, Operand, Pass, Problem, Result, Sequences, Storage};
 
 impl Problem {
     /// Checks that every sequence lies inside its tensor, and that the mask and the bias cover it.
@@ -24,7 +25,8 @@ impl Problem {
         Ok(())
     }
 
-    /// The multiplications and additions in the two matrix products, counting only keys that are visible by position.
+    /// The multiplications and additions in the matrix products, counting only keys that are visible by position.
+    /// Forward has two products, and backward up to five.
     ///
     /// # Safety
     /// As for [`Problem::check_lengths`].
@@ -36,7 +38,12 @@ impl Problem {
             let keys = self.keys.span(b, self.key_slots() as i64, read).len;
             (0..queries).map(|query| self.visibility.key_end(query, queries, keys)).sum::<i64>() as f64
         };
-        let per_pair = 2 * self.heads() * (self.qk_width() + self.v_width());
+        let count = |operands: &[Operand]| operands.iter().filter(|&&operand| self.has(operand)).count();
+        let (qk_products, v_products) = match self.pass {
+            Pass::Forward => (1, 1),
+            Pass::Backward => (1 + count(&[DQ, DK]), count(&[DV]) + count(&[DQ, DK, DBias]).min(1)),
+        };
+        let per_pair = 2 * self.heads() * (qk_products * self.qk_width() + v_products * self.v_width());
         (0..self.batch as i64).map(pairs).fold(0.0, |sum, pairs| sum + pairs) * per_pair as f64
     }
 

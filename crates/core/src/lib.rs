@@ -1,5 +1,6 @@
 //! The attention problem that Rapt's back ends solve: tensors, sequences, visibility and score expressions.
 
+mod dropout;
 mod error;
 mod lengths;
 mod operand;
@@ -12,10 +13,11 @@ mod spec;
 mod tensor;
 mod validate;
 
+pub use dropout::{Draws, Dropout, Word};
 pub use error::{Error, Result};
 pub use operand::{Addresses, Operand, Operands};
 pub use options::{Layout, Options};
-pub use problem::Problem;
+pub use problem::{Pass, Problem};
 pub use score::{ScoreOp, ScoreProgram};
 pub use sequence::{Align, Integer, Sequences, Span, Storage, Visibility};
 pub use spec::TensorSpec;

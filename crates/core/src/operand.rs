@@ -29,11 +29,32 @@ pub enum Operand {
     SequsedK,
     /// How many slots come before each sequence's first key.
     KStart,
+    /// The one 64-bit integer that decides which weights dropout keeps.
+    Seed,
+    /// Each row's `(reference, log_sum)`, which forward saves for backward.
+    ///
+    /// A key's weight is `exp((s − reference)·c − log_sum)`. Where [`Problem::folds_scale`](crate::Problem::folds_scale)
+    /// holds, `s` is `q·k` and `c` the scale; otherwise `s` is the final score and `c` is 1. The reference is any finite
+    /// value that keeps this accurate. A row that sees no key has a `log_sum` of −∞. The LSE is their rounded sum,
+    /// `reference·c + log_sum`, which loses the weights of large scores.
+    Stats,
+    /// The gradient with respect to the result.
+    DOut,
+    /// The gradient with respect to the LSE.
+    DLse,
+    /// The gradient with respect to the queries.
+    DQ,
+    /// The gradient with respect to the keys.
+    DK,
+    /// The gradient with respect to the values.
+    DV,
+    /// The gradient with respect to the bias, summed over the axes along which that is broadcast.
+    DBias,
 }
 
 impl Operand {
     /// Every role, in declaration order.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 20] = [
         Self::Q,
         Self::K,
         Self::V,
@@ -46,7 +67,28 @@ impl Operand {
         Self::SequsedQ,
         Self::SequsedK,
         Self::KStart,
+        Self::Seed,
+        Self::Stats,
+        Self::DOut,
+        Self::DLse,
+        Self::DQ,
+        Self::DK,
+        Self::DV,
+        Self::DBias,
     ];
+
+    /// The operand that this is the gradient with respect to, if it is a gradient.
+    pub fn primal(self) -> Option<Self> {
+        match self {
+            Self::DOut => Some(Self::Out),
+            Self::DLse => Some(Self::Lse),
+            Self::DQ => Some(Self::Q),
+            Self::DK => Some(Self::K),
+            Self::DV => Some(Self::V),
+            Self::DBias => Some(Self::Bias),
+            _ => None,
+        }
+    }
 
     /// The argument's name, as users spell it.
     pub fn name(self) -> &'static str {
@@ -63,6 +105,14 @@ impl Operand {
             Self::SequsedQ => "seqused_q",
             Self::SequsedK => "seqused_k",
             Self::KStart => "k_start",
+            Self::Seed => "seed",
+            Self::Stats => "stats",
+            Self::DOut => "dout",
+            Self::DLse => "dlse",
+            Self::DQ => "dq",
+            Self::DK => "dk",
+            Self::DV => "dv",
+            Self::DBias => "dbias",
         }
     }
 }
@@ -78,6 +128,11 @@ impl<T> Operands<T> {
     /// The entry for `operand`, if the call has one.
     pub fn get(&self, operand: Operand) -> Option<&T> {
         self.0[operand as usize].as_ref()
+    }
+
+    /// The entry for `operand`, to change it.
+    pub fn get_mut(&mut self, operand: Operand) -> Option<&mut T> {
+        self.0[operand as usize].as_mut()
     }
 
     /// Adds or replaces the entry for `operand`.

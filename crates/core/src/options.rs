@@ -27,6 +27,8 @@ pub struct Options {
     pub causal: bool,
     /// Where the diagonal lies.
     pub align: Align,
+    /// The probability that a weight is dropped. Anything but zero needs [`Operand::Seed`].
+    pub dropout: f64,
 }
 
 impl Options {
@@ -44,10 +46,16 @@ impl Options {
         let shape = self.layout.view(Operand::Q, q)?.shape;
         TensorSpec::contiguous(Operand::Lse, DType::F32, &shape[4 - q.shape().len()..3])
     }
+
+    /// The contiguous saved statistics that suit `q`: shaped as the LSE, with a last axis of 2.
+    pub fn stats_spec(&self, q: &TensorSpec) -> Result<TensorSpec> {
+        let [batch, heads, tokens, _] = self.layout.view(Operand::Q, q)?.shape;
+        TensorSpec::contiguous(Operand::Stats, DType::F32, &[batch, heads, tokens, 2][4 - q.shape().len()..])
+    }
 }
 
 impl Layout {
-    /// The canonical view of q, k, v or out.
+    /// The canonical view of q, k, v, out or one of their gradients.
     pub(crate) fn view(self, operand: Operand, spec: &TensorSpec) -> Result<View> {
         let (name, shape) = (operand.name(), spec.shape());
         ensure!(

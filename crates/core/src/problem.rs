@@ -1,6 +1,33 @@
 //! A validated call, without its data.
 
-use crate::{DType, Operand, Operands, ScoreProgram, Sequences, View, Visibility};
+use crate::{DType, Dropout, Operand, Operands, ScoreProgram, Sequences, View, Visibility};
+
+/// Which way a call goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    /// Computes out and, if the call has them, lse and stats.
+    Forward,
+    /// Computes whichever of dq, dk, dv and dbias the call has, from dout and, if given, dlse.
+    ///
+    /// It reads forward's out, and its stats or, without those, its lse. Rows that see no key, slots in no sequence and
+    /// bias entries that no score uses get gradient 0. Key slots that sequences share get the sum of their gradients.
+    Backward,
+}
+
+impl Pass {
+    /// The pass of a call with these operands: backward if any of them is a gradient.
+    pub fn of<T>(operands: &Operands<T>) -> Self {
+        if operands.iter().any(|(operand, _)| operand.primal().is_some()) { Self::Backward } else { Self::Forward }
+    }
+
+    /// The operands that the pass writes, where a call has them.
+    pub fn outputs(self) -> &'static [Operand] {
+        match self {
+            Self::Forward => &[Operand::Out, Operand::Lse, Operand::Stats],
+            Self::Backward => &[Operand::DQ, Operand::DK, Operand::DV, Operand::DBias],
+        }
+    }
+}
 
 /// Everything about a call but the addresses of its tensors.
 ///
@@ -8,7 +35,9 @@ use crate::{DType, Operand, Operands, ScoreProgram, Sequences, View, Visibility}
 /// finite, and outputs do not overlap themselves.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
-    /// The tensors. q, k, v and out are always present.
+    /// Which way the call goes.
+    pub pass: Pass,
+    /// The tensors. q, k, v and out are always present; in a backward pass so are dout, and stats or lse.
     pub views: Operands<View>,
     /// The number of sequences.
     pub batch: usize,
@@ -22,11 +51,24 @@ pub struct Problem {
     pub scale: f64,
     /// What then happens to each score.
     pub score: ScoreProgram,
+    /// What happens to the softmax's weights; absent if none is ever dropped. It implies a seed.
+    pub dropout: Option<Dropout>,
 }
 
 impl Problem {
     /// The largest size of any axis, which leaves 32-bit token arithmetic some headroom.
     pub const MAX_AXIS: usize = 1 << 30;
+
+    /// Whether the call has this operand.
+    pub fn has(&self, operand: Operand) -> bool {
+        self.views.get(operand).is_some()
+    }
+
+    /// Whether the softmax takes `q·k` as it is and applies the scale itself, which decides what [`Operand::Stats`]
+    /// means. The scale then keeps the order of scores, and −∞.
+    pub fn folds_scale(&self) -> bool {
+        self.score.is_identity() && (1e-30..1e30).contains(&self.scale)
+    }
 
     /// The type of q, k and v.
     pub fn dtype(&self) -> DType {

@@ -34,6 +34,18 @@ impl DType {
             Self::F64 | Self::I64 => 8,
         }
     }
+
+    /// The largest relative error of rounding to a normal value of this type; zero unless it is a float.
+    pub fn rounding(self) -> f64 {
+        let epsilon = match self {
+            Self::F16 => f16::EPSILON.into(),
+            Self::BF16 => bf16::EPSILON.into(),
+            Self::F32 => f32::EPSILON.into(),
+            Self::F64 => f64::EPSILON,
+            Self::Bool | Self::I32 | Self::I64 => 0.0,
+        };
+        epsilon / 2.0
+    }
 }
 
 impl fmt::Display for DType {
@@ -56,8 +68,11 @@ impl fmt::Display for DType {
 /// |---|---|
 /// | q, k, v, out | `[B, H, tokens, features]`; `B` is 1 when sequences are packed |
 /// | lse | `[B, Hq, tokens, 1]`; likewise |
+/// | stats | `[B, Hq, tokens, 2]`; likewise |
 /// | mask, bias | `[B or 1, Hq or 1, Sq or 1, Sk or 1]` |
 /// | lengths and boundaries | `[1, 1, 1, entries]` |
+/// | seed | `[1, 1, 1, 1]` |
+/// | a gradient | that of its [`primal`](crate::Operand::primal) |
 ///
 /// An axis of size 1 has stride 0, so any index along it is valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

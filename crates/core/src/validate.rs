@@ -1,10 +1,14 @@
 //! Turns a caller's arguments into a [`Problem`], or says what is wrong with them.
 
 use crate::DType::{BF16, Bool, F16, F32, F64, I32, I64};
-use crate::Operand::{Bias, CuSeqlensK, CuSeqlensQ, K, KStart, Lse, Mask, Out, Q, SequsedK, SequsedQ, V};
+use crate::Operand::{
+    Bias, CuSeqlensK, CuSeqlensQ, DBias, DK, DLse, DOut, DQ, DV, K, KStart, Lse, Mask, Out, Q, Seed, SequsedK,
+    SequsedQ, Stats, V,
+};
 use crate::ensure;
 use crate::{
-    DType, Operand, Operands, Options, Problem, Result, ScoreProgram, Sequences, Storage, TensorSpec, View, Visibility,
+    DType, Dropout, Operand, Operands, Options, Pass, Problem, Result, ScoreProgram, Sequences, Storage, TensorSpec,
+    View, Visibility,
 };
 
 impl Problem {
@@ -13,7 +17,10 @@ impl Problem {
         for operand in [Q, K, V, Out] {
             ensure!(specs.get(operand).is_some(), "{} is missing; q, k, v and out are required", operand.name());
         }
-        let call = Call { options, specs };
+        let call = Call { options, specs, pass: Pass::of(specs) };
+        if call.pass == Pass::Backward {
+            call.check_backward_operands()?;
+        }
         call.check_dtypes()?;
 
         let mut views = Operands::default();
@@ -25,14 +32,17 @@ impl Problem {
         let queries = Sequences { storage: call.query_storage()?, skipped: None, used: call.given(SequsedQ) };
         let keys = Sequences { storage: call.key_storage()?, skipped: call.given(KStart), used: call.given(SequsedK) };
         let problem = Self {
+            pass: call.pass,
             batch: call.batch(&views, keys.storage)?,
             queries,
             keys,
             visibility: Visibility { causal: options.causal, align: options.align },
             scale: scale(options.scale, views[Q].shape[3])?,
             score: ScoreProgram::new(specs.get(Bias).is_some(), specs.get(Mask).is_some()),
+            dropout: call.dropout()?,
             views,
         };
+        call.check_derived_shapes()?;
         call.check_outputs(&problem.views)?;
         [Mask, Bias].into_iter().try_for_each(|operand| call.check_broadcast(operand, &problem))?;
         Ok(problem)
@@ -42,6 +52,7 @@ impl Problem {
 struct Call<'a> {
     options: &'a Options,
     specs: &'a Operands<TensorSpec>,
+    pass: Pass,
 }
 
 impl Call<'_> {
@@ -63,14 +74,34 @@ impl Call<'_> {
         format!("{} has shape {:?}, read as {axes}", operand.name(), self.shape(operand))
     }
 
+    fn check_backward_operands(&self) -> Result<()> {
+        let has = |operand| self.given(operand).is_some();
+        ensure!(has(DOut), "dout is missing; a call with gradients needs it, if only as zeros");
+        ensure!(has(Stats) || has(Lse), "stats is missing; backward needs forward's stats or, failing that, its lse");
+        ensure!(has(Bias) || !has(DBias), "dbias was asked for, but the call has no bias");
+        Ok(())
+    }
+
+    fn dropout(&self) -> Result<Option<Dropout>> {
+        let probability = self.options.dropout;
+        ensure!((0.0..=1.0).contains(&probability), "dropout is {probability}, but must be from 0 to 1");
+        ensure!(
+            probability == 0.0 || self.given(Seed).is_some(),
+            "seed is missing; dropout of {probability} needs one int64, the same in both passes"
+        );
+        Ok(Dropout::new(probability))
+    }
+
     fn check_dtypes(&self) -> Result<()> {
         let input = self.specs[Q].dtype();
         for (operand, spec) in self.specs.iter() {
             let (accepted, wording): (&[DType], _) = match operand {
                 Q => (&[F16, BF16, F32], "float16, bfloat16 or float32"),
                 K | V => (&[input], "the same as q's"),
-                Out => (&[input, F32], "float32 or the same as q's"),
-                Lse => (&[F32], "float32"),
+                Out | DOut | DQ | DK | DV => (&[input, F32], "float32 or the same as q's"),
+                DBias => (&[self.specs[Bias].dtype(), F32], "float32 or the same as bias's"),
+                Lse | Stats | DLse => (&[F32], "float32"),
+                Seed => (&[I64], "int64"),
                 Mask => (&[Bool], "bool (pass values to add to the scores as bias)"),
                 Bias => (&[F16, BF16, F32, F64], "a float type (pass booleans as mask)"),
                 CuSeqlensQ | CuSeqlensK | SequsedQ | SequsedK | KStart => (&[I32, I64], "int32 or int64"),
@@ -80,7 +111,7 @@ impl Call<'_> {
                 "{} has dtype {}, but it must be {wording}{}",
                 operand.name(),
                 spec.dtype(),
-                if matches!(operand, K | V | Out) { format!(", {input}") } else { String::new() }
+                if wording.contains("the same as") { format!(", {}", accepted[0]) } else { String::new() }
             );
         }
         Ok(())
@@ -89,9 +120,13 @@ impl Call<'_> {
     fn view(&self, operand: Operand, spec: &TensorSpec) -> Result<View> {
         let shape = spec.shape();
         match operand {
-            Q | K | V | Out => self.options.layout.view(operand, spec),
-            Lse => Ok(spec.view([3, 2, 1, usize::MAX].map(|back| shape.len().checked_sub(back)))),
-            Mask | Bias => Ok(spec.broadcast_view()),
+            Q | K | V | Out | DOut | DQ | DK | DV => self.options.layout.view(operand, spec),
+            Lse | DLse => Ok(spec.view([3, 2, 1, usize::MAX].map(|back| shape.len().checked_sub(back)))),
+            Mask | Bias | DBias | Stats => Ok(spec.broadcast_view()),
+            Seed => {
+                ensure!(spec.elements() == 1, "seed has shape {shape:?}, but must have exactly one element");
+                Ok(spec.broadcast_view())
+            }
             CuSeqlensQ | CuSeqlensK | SequsedQ | SequsedK | KStart => {
                 ensure!(shape.len() == 1, "{} has shape {shape:?}, but must have one axis", operand.name());
                 Ok(spec.broadcast_view())
@@ -165,12 +200,26 @@ impl Call<'_> {
         Ok(count(source))
     }
 
-    fn check_outputs(&self, views: &Operands<View>) -> Result<()> {
+    /// Checks the shapes that follow from those of the inputs.
+    fn check_derived_shapes(&self) -> Result<()> {
         let (q, v) = (&self.specs[Q], &self.specs[V]);
-        for (operand, expected) in [(Out, self.options.out_spec(q, v, F32)?), (Lse, self.options.lse_spec(q)?)] {
+        for (operand, spec) in self.specs.iter() {
+            let expected = match operand.primal().unwrap_or(operand) {
+                Out => self.options.out_spec(q, v, F32)?,
+                Lse => self.options.lse_spec(q)?,
+                Stats => self.options.stats_spec(q)?,
+                input => self.specs[input],
+            };
+            let shape = spec.shape();
+            ensure!(shape == expected.shape(), "{operand} has shape {shape:?}, but must be {:?}", expected.shape());
+        }
+        Ok(())
+    }
+
+    fn check_outputs(&self, views: &Operands<View>) -> Result<()> {
+        for &operand in self.pass.outputs() {
             let Some(spec) = self.specs.get(operand) else { continue };
             let (name, shape) = (operand.name(), spec.shape());
-            ensure!(shape == expected.shape(), "{name} has shape {shape:?}, but must be {:?}", expected.shape());
             ensure!(
                 !views[operand].may_overlap_itself(),
                 "{name} has shape {shape:?} and strides {:?}, so it may overlap itself; each element needs its own memory",

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rapt_core::{Addresses, DType, Error, Operand, Operands, Problem, Result};
+use rapt_core::{Addresses, DType, Error, Operand, Operands, Pass, Problem, Result};
 
 use crate::grid::Scratch;
 use crate::isa::{InstructionSet, Isa, Job};
@@ -37,6 +37,9 @@ impl Forward {
 
     /// Plans `problem` for one of [`InstructionSet::available`].
     pub fn with_instruction_set(problem: &Problem, instruction_set: InstructionSet) -> Result<Self> {
+        if problem.pass == Pass::Backward || problem.has(Operand::Stats) || problem.dropout.is_some() {
+            return Err(Error::Unsupported("backward, stats and dropout are not built yet on the CPU".into()));
+        }
         let dtype = problem.dtype();
         if !matches!(dtype, DType::F16 | DType::BF16 | DType::F32) {
             return Err(Error::Unsupported(format!("q is {dtype}; the CPU takes float16, bfloat16 or float32")));

@@ -27,6 +27,7 @@ impl Arguments {
                 scale: optional_number("scale", &scale)?,
                 causal: flag("causal", &causal)?,
                 align: choice("align", &align)?,
+                ..Options::default()
             },
             return_lse: flag("return_lse", &return_lse)?,
             out_dtype: out_dtype.map(|dtype| float_dtype(framework, "out_dtype", dtype)).transpose()?,

@@ -35,7 +35,9 @@ pub use attention::Attention;
 pub use device::Device;
 pub use half::{bf16, f16};
 pub use plan::Plan;
-pub use rapt_core::{Addresses, Align, DType, Error, Layout, Operand, Operands, Options, Problem, Result, TensorSpec};
+pub use rapt_core::{
+    Addresses, Align, DType, Error, Layout, Operand, Operands, Options, Pass, Problem, Result, TensorSpec,
+};
 pub use rapt_cuda::{Gpu, Stream, driver_version};
 pub use staging::Staged;
 pub use tensors::{Element, Tensor, TensorMut, Tensors};

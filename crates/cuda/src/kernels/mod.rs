@@ -63,7 +63,7 @@ pub struct Structure {
 impl Structure {
     /// The structure of a problem whose inputs are of type `half`.
     pub fn of(problem: &Problem, half: Half) -> Self {
-        let plain = problem.score.is_identity() && softmax::can_fold(problem.scale);
+        let plain = problem.folds_scale();
         Self {
             half,
             dtypes: problem.views.map(|_, view| view.dtype),

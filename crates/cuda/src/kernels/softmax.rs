@@ -15,11 +15,6 @@ const MODERATE_EXPONENT: f32 = 4096.0;
 /// A thread's share of a block is dominant from this fraction of the row's sum.
 const DOMINANT_SHARE: f32 = 0.75;
 
-/// Whether the softmax can apply `scale` itself: it must keep the order of scores, and −∞.
-pub fn can_fold(scale: f64) -> bool {
-    (1e-30..1e30).contains(&scale)
-}
-
 /// Where weights sit in their type's range, as powers of two.
 #[derive(Clone, Copy)]
 struct Headroom {

@@ -7,7 +7,7 @@ mod workspace;
 
 use std::fmt;
 
-use rapt_core::{DType, Error, Operand, Problem, Result};
+use rapt_core::{DType, Error, Operand, Pass, Problem, Result};
 use rapt_ptx::device::Properties;
 use rapt_ptx::ir::Half;
 
@@ -68,6 +68,14 @@ impl fmt::Display for Plan {
 /// The structure of a problem that this device can run.
 fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     let refuse = |why: String| Err(Error::Unsupported(why));
+    let unbuilt = [
+        (problem.pass == Pass::Backward, "the backward pass"),
+        (problem.has(Operand::Stats), "saving stats for the backward pass"),
+        (problem.dropout.is_some(), "dropout"),
+    ];
+    if let Some((_, feature)) = unbuilt.iter().find(|(is_used, _)| *is_used) {
+        return refuse(format!("{feature} is not built yet on GPUs; it runs on the CPU"));
+    }
     let (major, minor) = device.capability;
     if (major, minor) != (9, 0) {
         let name = &device.name;

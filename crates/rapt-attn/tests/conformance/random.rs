@@ -187,6 +187,7 @@ fn structure(target: Target, rng: &mut Rng) -> Case {
         scale: one_in(rng, 4).then(|| pick(rng, &[0.37, 0.01, 1.0, -0.2])),
         causal: rng.bool(),
         align: pick(rng, &[Align::BottomRight, Align::TopLeft]),
+        ..Options::default()
     };
     Case {
         seed: rng.u64(..),

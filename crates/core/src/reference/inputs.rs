@@ -1,0 +1,161 @@
+//! Reads a call's inputs, and gives each row's weights.
+
+use std::ops::Range;
+
+use super::precision::Precision;
+use crate::{Addresses, Align, DType, Draws, Operand, Problem, Sequences, Storage};
+
+/// Dropout's 16-bit draw for the weight at (sequence, head, query, key).
+pub fn draw(seed: u64, index: [usize; 4]) -> u32 {
+    let [b, h, i, j] = index.map(|n| n as u32);
+    let square = Draws::new([seed as u32, (seed >> 32) as u32], b, h).square(i & !8, j & !8);
+    let word = square[(i / 8 % 2) as usize];
+    if j / 8 % 2 == 0 { word % 65536 } else { word / 65536 }
+}
+
+/// The inputs of a call.
+pub struct Inputs<'a> {
+    problem: &'a Problem,
+    addresses: &'a Addresses,
+}
+
+/// One query head of one sequence.
+pub struct Head {
+    pub sequence: usize,
+    pub index: usize,
+    pub query_slots: Range<usize>,
+    /// The number of its first query's row, in a contiguous `[B, H, tokens]`.
+    pub first_query_row: usize,
+    /// The same, for its first key.
+    pub first_key_row: usize,
+    pub queries: Vec<Vec<f64>>,
+    pub keys: Vec<Vec<f64>>,
+    pub values: Vec<Vec<f64>>,
+}
+
+/// What a query makes of one key that it sees.
+pub struct Weight {
+    pub key: usize,
+    pub softmax: f64,
+    /// What dropout multiplies that by.
+    pub gain: f64,
+}
+
+impl<'a> Inputs<'a> {
+    /// # Safety
+    /// Each input of `problem` must be readable host memory at its address, laid out as its view says.
+    pub unsafe fn new(problem: &'a Problem, addresses: &'a Addresses) -> Self {
+        Self { problem, addresses }
+    }
+
+    pub fn heads(&self) -> impl Iterator<Item = Head> {
+        (0..self.problem.batch).flat_map(move |b| (0..self.problem.heads()).map(move |h| self.head(b, h)))
+    }
+
+    /// The weights of query `i`, and its LSE.
+    pub fn weights(&self, head: &Head, i: usize, precision: Precision) -> (Vec<Weight>, f64) {
+        let (wide, at) = (precision.of_sums(), |j| [head.sequence, head.index, i, j]);
+        let scored: Vec<_> = (0..head.keys.len())
+            .filter(|&j| self.sees(at(j), head.queries.len(), head.keys.len()))
+            .map(|j| (j, self.score(at(j), &head.queries[i], &head.keys[j], precision)))
+            .filter(|&(_, score)| score != f64::NEG_INFINITY)
+            .collect();
+        let max = scored.iter().map(|&(_, score)| score).fold(f64::NEG_INFINITY, f64::max);
+        let exponentials: Vec<_> = scored.iter().map(|(_, score)| wide.round(wide.round(score - max).exp())).collect();
+        let total = wide.sum(exponentials.iter().copied());
+        let weight = |(&(key, _), exponential)| Weight {
+            key,
+            softmax: precision.round(exponential / total),
+            gain: self.gain(at(key)),
+        };
+        (scored.iter().zip(exponentials).map(weight).collect(), wide.round(max + total.ln()))
+    }
+
+    fn head(&self, b: usize, h: usize) -> Head {
+        let problem = self.problem;
+        let query_slots = self.slots_of(&problem.queries, b, problem.query_slots());
+        let key_slots = self.slots_of(&problem.keys, b, problem.key_slots());
+        let kv_head = h / (problem.heads() / problem.kv_heads());
+        let row = |operand, head, slot| {
+            let [entries, heads, slots, _] = problem.views[operand].shape;
+            (if entries == 1 { head } else { b * heads + head }) * slots + slot
+        };
+        Head {
+            sequence: b,
+            index: h,
+            first_query_row: row(Operand::Q, h, query_slots.start),
+            first_key_row: row(Operand::K, kv_head, key_slots.start),
+            queries: self.rows(Operand::Q, b, h, query_slots.clone()),
+            keys: self.rows(Operand::K, b, kv_head, key_slots.clone()),
+            values: self.rows(Operand::V, b, kv_head, key_slots),
+            query_slots,
+        }
+    }
+
+    /// What dropout multiplies a weight by.
+    fn gain(&self, index: [usize; 4]) -> f64 {
+        let Some(dropout) = self.problem.dropout else { return 1.0 };
+        // SAFETY: validation made the seed one int64, which the caller of `new` promised is readable.
+        let seed = unsafe { (self.addresses[Operand::Seed] as *const u64).read_unaligned() };
+        if draw(seed, index) < dropout.threshold { 0.0 } else { 1.0 / (1.0 - f64::from(dropout.threshold) / 65536.0) }
+    }
+
+    /// The slots that hold sequence `b`, on a token axis of `slots` entries.
+    fn slots_of(&self, sequences: &Sequences, b: usize, slots: usize) -> Range<usize> {
+        let entry = |operand, index| (self.element(operand, [0, 0, 0, index]) as usize).min(slots);
+        let (mut start, mut end) = match sequences.storage {
+            Storage::Packed(boundaries) => (entry(boundaries, b), entry(boundaries, b + 1)),
+            Storage::Batched | Storage::Pooled => (0, slots),
+        };
+        if let Some(skipped) = sequences.skipped {
+            start += entry(skipped, b);
+        }
+        if let Some(used) = sequences.used {
+            end = end.min(start + entry(used, b));
+        }
+        start..end
+    }
+
+    /// Whether query `i` attends to key `j`, in a sequence of these lengths.
+    fn sees(&self, index @ [_, _, i, j]: [usize; 4], queries: usize, keys: usize) -> bool {
+        let is_later = match self.problem.visibility.align {
+            Align::TopLeft => j > i,
+            Align::BottomRight => keys - j < queries - i,
+        };
+        let is_hidden = self.problem.visibility.causal && is_later;
+        !is_hidden && self.broadcast(Operand::Mask, index) != Some(0.0)
+    }
+
+    fn score(&self, index: [usize; 4], query: &[f64], key: &[f64], precision: Precision) -> f64 {
+        let product = precision.dot(query, key);
+        let scaled = precision.round(product * self.problem.scale);
+        let Some(bias) = self.broadcast(Operand::Bias, index) else { return scaled };
+        if self.problem.views[Operand::Bias].dtype == precision.0 || precision.0 == DType::F64 {
+            return precision.round(scaled + bias);
+        }
+        // A bias of another type promotes the sum to float32, and stays finite if it was.
+        let bias = if bias.is_finite() { bias.clamp(f32::MIN.into(), f32::MAX.into()) } else { bias };
+        precision.of_sums().round(scaled + bias)
+    }
+
+    pub fn rows(&self, operand: Operand, b: usize, head: usize, slots: Range<usize>) -> Vec<Vec<f64>> {
+        let [entries, _, _, width] = self.problem.views[operand].shape;
+        let entry = if entries == 1 { 0 } else { b };
+        slots
+            .map(|slot| (0..width).map(|column| self.element(operand, [entry, head, slot, column])).collect())
+            .collect()
+    }
+
+    /// The element of a mask or a bias, if the call has one.
+    fn broadcast(&self, operand: Operand, index: [usize; 4]) -> Option<f64> {
+        let shape = self.problem.views.get(operand)?.shape;
+        Some(self.element(operand, std::array::from_fn(|axis| index[axis].min(shape[axis].saturating_sub(1)))))
+    }
+
+    fn element(&self, operand: Operand, index: [usize; 4]) -> f64 {
+        let view = &self.problem.views[operand];
+        assert!(index.iter().zip(view.shape).all(|(&i, size)| i < size), "{index:?} is outside {}", operand.name());
+        // SAFETY: the index is inside the view, which the caller of `new` promised is readable.
+        unsafe { view.read(self.addresses[operand], index) }
+    }
+}
