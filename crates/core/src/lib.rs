@@ -1,5 +1,6 @@
 //! The attention problem that Rapt's back ends solve: tensors, sequences, visibility and score expressions.
 
+mod accuracy;
 mod dropout;
 mod error;
 mod lengths;
@@ -13,6 +14,7 @@ mod spec;
 mod tensor;
 mod validate;
 
+pub use accuracy::Accuracy;
 pub use dropout::{Draws, Dropout, Word};
 pub use error::{Error, Result};
 pub use operand::{Addresses, Operand, Operands};

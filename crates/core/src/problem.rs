@@ -85,6 +85,11 @@ impl Problem {
         self.views[Operand::K].shape[1]
     }
 
+    /// How many query heads share each key head.
+    pub fn group(&self) -> usize {
+        self.heads() / self.kv_heads().max(1)
+    }
+
     /// The length of q's token axis.
     pub fn query_slots(&self) -> usize {
         self.views[Operand::Q].shape[2]

@@ -1,5 +1,6 @@
 //! The threads that share a call's work with the caller.
 
+use std::cell::Cell;
 use std::num::NonZero;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -7,7 +8,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rapt_core::{Error, Result};
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
+use crate::grid::Scratch;
+
 const MAX_THREADS: usize = 1024;
+/// The multiply-adds that make waking another thread worth its cost.
+const WORK_PER_THREAD: usize = 1 << 22;
+/// The tasks that each thread should get, for the last ones to even out the load.
+const TASKS_PER_THREAD: usize = 4;
+
+thread_local! {
+    static SCRATCH: Cell<Scratch> = Cell::default();
+}
 
 /// Zero until it is set or first asked for.
 static THREADS: AtomicUsize = AtomicUsize::new(0);
@@ -28,8 +39,28 @@ pub fn set_threads(threads: usize) {
     THREADS.store(threads.min(MAX_THREADS), Ordering::Relaxed);
 }
 
+/// How many threads suit this many multiply-adds, and how many tasks those threads would like.
+pub(crate) fn workers_and_tasks(work: usize) -> (usize, usize) {
+    let workers = (work / WORK_PER_THREAD).clamp(1, threads());
+    (workers, if workers == 1 { 1 } else { workers * TASKS_PER_THREAD })
+}
+
+/// Does each of `tasks` once. Up to `workers` threads claim them in order.
+pub(crate) fn for_each(workers: usize, tasks: usize, work: &(dyn Fn(usize, &mut Scratch) + Sync)) -> Result<()> {
+    let next_task = AtomicUsize::new(0);
+    run(workers.min(tasks), &|| {
+        let mut scratch = SCRATCH.take();
+        while let task = next_task.fetch_add(1, Ordering::Relaxed)
+            && task < tasks
+        {
+            work(task, &mut scratch);
+        }
+        SCRATCH.set(scratch);
+    })
+}
+
 /// Runs `work` on `workers` threads at once, of which the caller's is one.
-pub(crate) fn run(workers: usize, work: &(dyn Fn() + Sync)) -> Result<()> {
+fn run(workers: usize, work: &(dyn Fn() + Sync)) -> Result<()> {
     if workers <= 1 {
         work();
         return Ok(());

@@ -1,4 +1,4 @@
-//! The register-tiled matrix product behind both `Q·Kᵀ` and `P·V`.
+//! The register-tiled matrix product behind every product of both passes.
 
 use bytemuck::Zeroable;
 use pulp::Simd;
@@ -10,27 +10,36 @@ use crate::tensor::{Dense, Element};
 /// The height of a register tile.
 pub(crate) const TILE_ROWS: usize = 6;
 
-/// `out = carry·out + left·right`, where `carry` has one factor for each row.
+/// What becomes of the values that a product's output already holds.
+#[derive(Clone, Copy)]
+pub(crate) enum Earlier<'a> {
+    Discarded,
+    Kept,
+    /// Multiplied by one factor for each row.
+    Scaled(&'a [f32]),
+}
+
+/// Adds `left·right` to `out`, or `leftᵀ·right` if `TRANSPOSED`.
 ///
 /// `IN_PLACE` says that `right` is the caller's memory rather than a packed copy, and so is not yet in cache.
-pub(crate) struct Product<'a, I: Isa, E, const IN_PLACE: bool> {
-    /// `rows` rows, with a word for each row of `right`.
+pub(crate) struct Product<'a, I: Isa, E, const IN_PLACE: bool, const TRANSPOSED: bool = false> {
+    /// `rows` rows, with a word for each row of `right`; or the other way round.
     pub left: Grid<'a, Vector<I>>,
     pub right: Dense<'a, I, E>,
     /// `rows` rows, as wide as those of `right`.
     pub out: Grid<'a, Vector<I>>,
-    /// If absent, `out` is overwritten.
-    pub carry: Option<&'a [f32]>,
+    pub earlier: Earlier<'a>,
     pub rows: usize,
     /// How many terms are summed apart before they join `out`. Shorter runs round less.
     pub run: usize,
 }
 
-impl<I: Isa, E: Element, const IN_PLACE: bool> Product<'_, I, E, IN_PLACE> {
+impl<I: Isa, E: Element, const IN_PLACE: bool, const TRANSPOSED: bool> Product<'_, I, E, IN_PLACE, TRANSPOSED> {
     #[inline(never)]
     pub fn compute(mut self, isa: I) {
-        assert!(self.rows * self.left.stride <= self.left.vectors.len());
-        assert!(self.right.height() <= self.left.stride * I::LANES);
+        let (height, words) =
+            if TRANSPOSED { (self.right.height(), self.rows) } else { (self.rows, self.right.height()) };
+        assert!(height * self.left.stride <= self.left.vectors.len() && words <= self.left.stride * I::LANES);
         isa.enter(
             #[inline(always)]
             || {
@@ -68,8 +77,9 @@ impl<I: Isa, E: Element, const IN_PLACE: bool> Product<'_, I, E, IN_PLACE> {
 
     #[inline(always)]
     fn tile<const HEIGHT: usize, const WIDTH: usize>(&mut self, isa: I, top: usize, column: usize) {
-        let left = self.left.vectors[top * self.left.stride..].as_ptr().cast::<f32>();
         let (left_stride, right) = (self.left.stride * I::LANES, self.right);
+        let (per_row, per_step) = if TRANSPOSED { (1, left_stride) } else { (left_stride, 1) };
+        let left = self.left.vectors.as_ptr().cast::<f32>().wrapping_add(top * per_row);
         let mut steps = 0..self.run.min(right.height());
         loop {
             let mut sums = [[Vector::<I>::zeroed(); WIDTH]; HEIGHT];
@@ -84,7 +94,7 @@ impl<I: Isa, E: Element, const IN_PLACE: bool> Product<'_, I, E, IN_PLACE> {
                 }
                 for (row, sums) in sums.iter_mut().enumerate() {
                     // SAFETY: `compute` checked that `left` has that many rows and words, and the tile lies within.
-                    let word = isa.splat(unsafe { left.add(row * left_stride + step).read() });
+                    let word = isa.splat(unsafe { left.add(row * per_row + step * per_step).read() });
                     for index in 0..WIDTH {
                         sums[index] = isa.dot_words(word, factors[index], sums[index]);
                     }
@@ -93,9 +103,11 @@ impl<I: Isa, E: Element, const IN_PLACE: bool> Product<'_, I, E, IN_PLACE> {
             for (row, sums) in sums.iter().enumerate() {
                 let out = &mut self.out[top + row][column..][..WIDTH];
                 for index in 0..WIDTH {
-                    out[index] = match (steps.start, self.carry) {
-                        (0, None) => sums[index],
-                        (0, Some(carry)) => isa.mul_add(out[index], isa.splat(carry[top + row]), sums[index]),
+                    out[index] = match (steps.start, self.earlier) {
+                        (0, Earlier::Discarded) => sums[index],
+                        (0, Earlier::Scaled(carry)) => {
+                            isa.mul_add(out[index], isa.splat(carry[top + row]), sums[index])
+                        }
                         _ => isa.simd().add_f32s(out[index], sums[index]),
                     };
                 }
@@ -106,6 +118,20 @@ impl<I: Isa, E: Element, const IN_PLACE: bool> Product<'_, I, E, IN_PLACE> {
             steps = steps.end..steps.end.saturating_add(self.run).min(right.height());
         }
     }
+}
+
+/// The dot products of `rows` rows of type `E` with the columns that [`crate::pack::keys`] left in `right`.
+#[inline(always)]
+pub(crate) fn dot_packed<'a, I: Isa, E: Element>(
+    isa: I,
+    left: Grid<'a, Vector<I>>,
+    rows: usize,
+    right: Dense<'a, I, f32>,
+    out: Grid<'a, Vector<I>>,
+) {
+    // Their rounding is most of float32 attention's error, so those sums are kept short.
+    let run = if size_of::<E>() == 4 { I::SHORT_RUN } else { usize::MAX };
+    Product::<_, _, false> { left, right, out, earlier: Earlier::Discarded, rows, run }.compute(isa);
 }
 
 /// `out = left·rightᵀ`, reading `right` in place. For a few rows this beats transposing it first.

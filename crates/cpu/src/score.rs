@@ -1,29 +1,71 @@
-//! Interprets the score program, one operation at a time over a run of scores.
+//! Turns products into the softmax's input, interpreting the score program one operation at a time over a run of them.
 
-use bytemuck::Pod;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 use pulp::Simd;
-use rapt_core::{DType, Operands, ScoreOp};
+use rapt_core::{DType, Operands, Problem, ScoreOp};
 
 use crate::grid::Grid;
-use crate::isa::{Isa, Vector};
-use crate::schedule::BAND_ROWS;
+use crate::isa::{Isa, MAX_LANES, Vector, lanes_mut};
 use crate::tensor::{Element, Row, Tensor};
+use crate::tile::Tile;
+
+/// How many queries ahead a mask or a bias is fetched: one of the forward pass's bands.
+const PREFETCH_QUERIES: usize = 12;
+
+/// What the scores that [`Scorer`] leaves are still to be multiplied by.
+pub(crate) fn pending_scale(problem: &Problem) -> f64 {
+    if problem.folds_scale() { problem.scale } else { 1.0 }
+}
 
 /// A score program and what it reads.
 #[derive(Clone, Copy)]
-pub(crate) struct Interpreter<'a> {
-    pub ops: &'a [ScoreOp],
-    pub tensors: &'a Operands<Tensor<'a>>,
-    pub scale: f64,
+pub(crate) struct Scorer<'a> {
+    /// None if the softmax can take the products as they are.
+    ops: &'a [ScoreOp],
+    tensors: &'a Operands<Tensor<'a>>,
+    scale: f64,
 }
 
-impl Interpreter<'_> {
+impl<'a> Scorer<'a> {
+    pub fn new(problem: &'a Problem, tensors: &'a Operands<Tensor<'a>>) -> Self {
+        Self { ops: if problem.folds_scale() { &[] } else { problem.score.ops() }, tensors, scale: problem.scale }
+    }
+
+    /// Replaces the products of a band's rows with the keys of `block` by their scores, which are −∞ for hidden keys.
+    /// It goes as far as the band's last row sees.
+    #[inline(always)]
+    pub fn apply<I: Isa>(
+        &self,
+        isa: I,
+        tile: &Tile,
+        band: Range<usize>,
+        block: &Range<usize>,
+        products: &mut Grid<Vector<I>>,
+        registers: &mut Grid<Vector<I>>,
+    ) {
+        let vectors = tile.visible(tile.position(band.end - 1), block).div_ceil(I::LANES);
+        for (row, position) in tile.positions(band).enumerate() {
+            let scores = &mut products[row][..vectors];
+            if !self.ops.is_empty() {
+                self.interpret(
+                    isa,
+                    [tile.sequence.index, position.head, position.query, block.start],
+                    scores,
+                    registers,
+                );
+            }
+            hide(isa, scores, tile.visible(position, block));
+        }
+    }
+
     /// Replaces the products `q·k`, the first of which is at (sequence, head, query, key), with their scores.
     ///
     /// `registers` needs a row for each operation.
     #[inline(never)]
-    pub fn run<I: Isa>(&self, isa: I, at: [usize; 4], products: &mut [Vector<I>], registers: &mut Grid<Vector<I>>) {
+    fn interpret<I: Isa>(&self, isa: I, at: [usize; 4], products: &mut [Vector<I>], registers: &mut Grid<Vector<I>>) {
         isa.enter(
             #[inline(always)]
             || {
@@ -59,6 +101,19 @@ impl Interpreter<'_> {
     }
 }
 
+/// Sets all but the first `visible` scores to −∞.
+#[inline(always)]
+fn hide<I: Isa>(isa: I, scores: &mut [Vector<I>], visible: usize) {
+    const LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    let simd = isa.simd();
+    let mut numbers = Vector::<I>::zeroed();
+    lanes_mut(&mut numbers).copy_from_slice(&LANE_NUMBERS[..I::LANES]);
+    for (index, vector) in scores.iter_mut().enumerate().skip(visible / I::LANES) {
+        let seen = simd.less_than_f32s(numbers, isa.splat(visible.saturating_sub(index * I::LANES) as i32 as f32));
+        *vector = simd.select_f32s(seen, *vector, isa.splat(f32::NEG_INFINITY));
+    }
+}
+
 #[inline(always)]
 fn load<I: Isa>(isa: I, tensor: Tensor, at @ [.., key]: [usize; 4], results: &mut [Vector<I>]) {
     let floats = bytemuck::cast_slice_mut(results);
@@ -77,7 +132,7 @@ fn load<I: Isa>(isa: I, tensor: Tensor, at @ [.., key]: [usize; 4], results: &mu
 /// The query's row. Also starts fetching `len` keys of a row that the next band will want.
 #[inline(always)]
 fn fetch<T: Pod>(isa: impl Isa, tensor: Tensor, [sequence, head, query, key]: [usize; 4], len: usize) -> Row<T> {
-    tensor.row::<T>([sequence, head, query + BAND_ROWS]).prefetch(isa, key..key + len);
+    tensor.row::<T>([sequence, head, query + PREFETCH_QUERIES]).prefetch(isa, key..key + len);
     tensor.row([sequence, head, query])
 }
 

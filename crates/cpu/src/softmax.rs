@@ -32,11 +32,6 @@ pub(crate) struct Softmax<I> {
     rate: f32,
 }
 
-/// Whether [`Softmax`] can apply `scale` itself, which saves a pass over the scores.
-pub(crate) fn can_scale_by(scale: f64) -> bool {
-    scale > 0.0 && ((scale * LOG2_E) as f32).is_normal()
-}
-
 impl<I: Isa> Softmax<I> {
     pub fn new(isa: I, scale: f64) -> Self {
         Self { isa, scale, rate: (scale * LOG2_E) as f32 }
@@ -48,27 +43,16 @@ impl<I: Isa> Softmax<I> {
         Normaliser { max: self.isa.splat(f32::NEG_INFINITY), sum: Zeroable::zeroed() }
     }
 
-    /// Sets all but the first `visible` scores to −∞.
-    #[inline(always)]
-    pub fn hide(self, scores: &mut [Vector<I>], visible: usize) {
-        const LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-        let (isa, simd) = (self.isa, self.isa.simd());
-        let mut numbers = Vector::<I>::zeroed();
-        lanes_mut(&mut numbers).copy_from_slice(&LANE_NUMBERS[..I::LANES]);
-        for (index, vector) in scores.iter_mut().enumerate().skip(visible / I::LANES) {
-            let seen = simd.less_than_f32s(numbers, isa.splat(visible.saturating_sub(index * I::LANES) as i32 as f32));
-            *vector = simd.select_f32s(seen, *vector, isa.splat(f32::NEG_INFINITY));
-        }
-    }
-
     /// Takes in a band's scores, which are `vectors` wide, and leaves their weights as words for [`Isa::dot_words`].
-    /// Returns the factor by which each row's earlier weights shrink.
+    /// Where there is dropout, `kept` multiplies them once they are summed. Returns the factor by which each row's
+    /// earlier weights shrink.
     #[inline(always)]
     pub fn step(
         self,
         rows: &mut [Normaliser<Vector<I>>],
         scores: &mut Grid<Vector<I>>,
         vectors: usize,
+        kept: Option<&Grid<Vector<I>>>,
     ) -> [f32; MAX_LANES] {
         let (isa, simd) = (self.isa, self.isa.simd());
         let mut carries = [0.0; MAX_LANES];
@@ -84,7 +68,12 @@ impl<I: Isa> Softmax<I> {
             drops.copy_from_slice(lanes(&exp2(isa, vector, isa.splat(self.rate))));
         }
         for (index, row) in rows.iter_mut().enumerate() {
-            let sum = self.weigh(&mut scores[index][..vectors], self.origin(row.max));
+            let (scores, origin) = (&mut scores[index][..vectors], self.origin(row.max));
+            // Each arm gets a loop of its own.
+            let sum = match kept {
+                Some(kept) => self.weigh(scores, origin, Some(&kept[index])),
+                None => self.weigh(scores, origin, None),
+            };
             row.sum = isa.mul_add(row.sum, isa.splat(carries[index]), sum);
         }
         carries
@@ -104,14 +93,18 @@ impl<I: Isa> Softmax<I> {
 
     /// Turns scores into weights, and returns lanes that add up to their sum.
     #[inline(always)]
-    fn weigh(self, scores: &mut [Vector<I>], origin: Vector<I>) -> Vector<I> {
+    fn weigh(self, scores: &mut [Vector<I>], origin: Vector<I>, kept: Option<&[Vector<I>]>) -> Vector<I> {
         let (isa, simd, zero) = (self.isa, self.isa.simd(), Vector::<I>::zeroed());
         let mut sum = zero;
         for pair in 0..scores.len().div_ceil(2) {
             let has_second = 2 * pair + 1 < scores.len();
-            let first = self.weight(scores[2 * pair], origin);
-            let second = if has_second { self.weight(scores[2 * pair + 1], origin) } else { zero };
+            let mut first = self.weight(scores[2 * pair], origin);
+            let mut second = if has_second { self.weight(scores[2 * pair + 1], origin) } else { zero };
             sum = simd.add_f32s(sum, simd.add_f32s(first, second));
+            if let Some(kept) = kept {
+                first = simd.mul_f32s(first, kept[2 * pair]);
+                second = if has_second { simd.mul_f32s(second, kept[2 * pair + 1]) } else { zero };
+            }
             if I::PAIRS {
                 scores[pair] = cast(isa.narrow_bf16([first, second]));
             } else {
@@ -143,6 +136,24 @@ impl<I: Isa> Softmax<I> {
     #[inline(always)]
     pub fn lse(self, row: &Normaliser<Vector<I>>) -> f32 {
         (f64::from(lanes::<f32>(&row.max)[0]) * self.scale + f64::from(self.total(row)).ln()) as f32
+    }
+
+    /// The row's reference and log-sum.
+    #[inline(always)]
+    pub fn stats(self, row: &Normaliser<Vector<I>>) -> [f32; 2] {
+        let total = self.total(row);
+        [if total == 0.0 { 0.0 } else { lanes(&row.max)[0] }, f64::from(total).ln() as f32]
+    }
+
+    /// The weights of `scores`, from their row's [`Self::stats`].
+    #[inline(always)]
+    pub fn recall(self, scores: Vector<I>, [reference, log_sum]: [f32; 2]) -> Vector<I> {
+        let (isa, simd, zero) = (self.isa, self.isa.simd(), Vector::<I>::zeroed());
+        let relative = simd.sub_f32s(scores, isa.splat(reference));
+        let exponent = isa.mul_add(relative, isa.splat(self.scale as f32), isa.splat(-log_sum));
+        // A rounded LSE can lie far below a huge score.
+        let exponent = simd.select_f32s(simd.less_than_f32s(zero, exponent), zero, exponent);
+        exp2(isa, exponent, isa.splat(LOG2_E as f32))
     }
 
     /// The score that weighs 1. It is finite even if every key is hidden, as −∞ − −∞ would be NaN.

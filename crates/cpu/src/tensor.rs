@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 use rapt_core::{DType, View};
 
@@ -105,7 +105,31 @@ impl<'a> Tensor<'a> {
         Matrix { top: self.row([entry, head, tokens.start]), height: tokens.len(), step: self.view.strides[2] }
     }
 
-    /// One entry of a length operand.
+    /// Reads a row that holds `E` or float32 into the first vectors of `floats`, with zeros past its end.
+    #[inline(always)]
+    pub fn load<I: Isa, E: Element>(self, isa: I, index: [usize; 3], floats: &mut [Vector<I>]) {
+        match self.dtype() {
+            DType::F32 => self.row::<f32>(index).copy_floats(isa, floats),
+            _ => self.row::<E>(index).copy_floats(isa, floats),
+        }
+    }
+
+    /// Fills a row that holds `E` or float32 with the finished `sums`, and with zeros where those run out.
+    #[inline(always)]
+    pub fn store<I: Isa, E: Element>(
+        self,
+        isa: I,
+        index: [usize; 3],
+        sums: &[Vector<I>],
+        finish: impl Fn(Vector<I>) -> Vector<I>,
+    ) {
+        match self.dtype() {
+            DType::F32 => self.row::<f32>(index).fill(isa, sums, finish),
+            _ => self.row::<E>(index).fill(isa, sums, finish),
+        }
+    }
+
+    /// One entry of a length operand, or the seed.
     pub fn integer(self, index: usize) -> i64 {
         match self.dtype() {
             DType::I32 => self.row::<i32>([0; 3]).get(index).into(),
@@ -259,9 +283,35 @@ impl<E: Element> Row<E> {
         if I::PAIRS { self.load(isa, 2 * index * I::LANES) } else { self.floats(isa, index * I::LANES) }
     }
 
+    /// Copies the whole row into the first vectors of `words`.
+    #[inline(always)]
+    pub fn copy_words<I: Isa>(self, isa: I, words: &mut [Vector<I>]) {
+        for (index, vector) in words[..self.width.div_ceil(I::LANES * I::PER_WORD)].iter_mut().enumerate() {
+            *vector = self.words(isa, index);
+        }
+    }
+
+    #[inline(always)]
+    fn copy_floats<I: Isa>(self, isa: I, floats: &mut [Vector<I>]) {
+        for (index, vector) in floats[..self.width.div_ceil(I::LANES)].iter_mut().enumerate() {
+            *vector = self.floats(isa, index * I::LANES);
+        }
+    }
+
+    #[inline(always)]
+    fn fill<I: Isa>(self, isa: I, sums: &[Vector<I>], finish: impl Fn(Vector<I>) -> Vector<I>) {
+        for index in 0..self.width.div_ceil(I::LANES) {
+            let floats = match sums.get(index) {
+                Some(&sum) => finish(sum),
+                None => Zeroable::zeroed(),
+            };
+            self.store(isa, index * I::LANES, floats);
+        }
+    }
+
     /// Rounds `floats` and stores them from column `start` on, as far as the row goes.
     #[inline(always)]
-    pub fn store<I: Isa>(self, isa: I, start: usize, floats: Vector<I>) {
+    fn store<I: Isa>(self, isa: I, start: usize, floats: Vector<I>) {
         let elements = E::narrow(isa, floats);
         if self.has_run(start..start + I::LANES) {
             // SAFETY: the run is inside the row.

@@ -2,14 +2,12 @@
 
 mod common;
 
-use common::{Call, Sizes};
-use fastrand::Rng;
-use rapt_core::DType::{BF16, Bool, F16, F32, F64, I32, I64};
-use rapt_core::Operand::{Bias, K, KStart, Mask, Q, SequsedK, SequsedQ, V};
-use rapt_core::{Align, DType};
+use common::{Call, INPUTS, Sizes};
+use rapt_core::DType;
+use rapt_core::DType::{BF16, F32, F64, I32, I64};
+use rapt_core::Operand::{Bias, K, KStart, Q, SequsedK, SequsedQ, V};
 use rapt_cpu::InstructionSet;
 
-const INPUTS: [DType; 3] = [F16, BF16, F32];
 const PREFILL: Sizes = Sizes { batch: 1, heads: [2, 1], tokens: [40, 300], widths: [64, 48] };
 const DECODE: Sizes = Sizes { tokens: [2, 300], ..PREFILL };
 
@@ -18,35 +16,10 @@ fn calls(dtypes: &[DType]) -> impl Iterator<Item = Call> {
     dtypes.iter().flat_map(|&dtype| [PREFILL, DECODE].map(|sizes| Call::new(0, [dtype; 2], sizes, false)))
 }
 
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
-    choices[rng.usize(..choices.len())]
-}
-
 #[test]
 fn random_calls_keep_to_the_accuracy_rule() {
     for seed in 0..200 {
-        let rng = &mut Rng::with_seed(seed);
-        let dtype = pick(rng, &INPUTS);
-        let kv_heads = rng.usize(1..3);
-        let heads = kv_heads * pick(rng, &[1, 1, 2, 3, 7]);
-        let [queries, keys] = [[2, 5, 70], [20, 100, 600]].map(|most| pick(rng, &most)).map(|most| rng.usize(1..=most));
-        // On only a few scores, plain attention is sometimes nearly exact by luck, and is then no yardstick.
-        let batch = (8192 / keys).clamp(64, 512).div_ceil(heads * queries);
-        let widths = [(); 2].map(|()| pick(rng, &[1, 7, 16, 32, 33, 48, 64, 72, 80, 128, 144]));
-        let sizes = Sizes { batch, heads: [heads, kv_heads], tokens: [queries, keys], widths };
-        let mut call = Call::new(seed, [dtype, pick(rng, &[dtype, F32])], sizes, rng.bool());
-        call.options.causal = rng.bool();
-        call.options.align = pick(rng, &[Align::BottomRight, Align::TopLeft]);
-        call.options.scale = pick(rng, &[None, None, Some(1.0), Some(-0.3)]);
-        let mut broadcast = || [batch, heads, queries, keys].map(|size| pick(rng, &[size, size, 1]));
-        let (mask_shape, bias_shape) = (broadcast(), broadcast());
-        if rng.u8(..3) == 0 {
-            call.set(Mask, Bool, &mask_shape, |_, x| if x > -1.0 { 129.0 + x } else { 0.0 });
-        }
-        if rng.u8(..3) == 0 {
-            call.set(Bias, pick(rng, &[F16, BF16, F32, F64]), &bias_shape, |_, x| x);
-        }
-        call.check();
+        Call::random(seed).check();
     }
 }
 

@@ -3,7 +3,7 @@
 use rapt_core::DType::{F32, I32};
 use rapt_core::Operand::{CuSeqlensK, CuSeqlensQ, K, Out, Q, V};
 use rapt_core::{Operands, Options, Problem, TensorSpec};
-use rapt_cpu::Forward;
+use rapt_cpu::Plan;
 
 /// Three packed sequences in four slots.
 fn packed(width: usize) -> Problem {
@@ -15,8 +15,8 @@ fn packed(width: usize) -> Problem {
 
 #[test]
 fn heads_past_the_limit_are_refused() {
-    assert!(Forward::new(&packed(65536)).is_ok());
-    let error = Forward::new(&packed(65537)).unwrap_err();
+    assert!(Plan::new(&packed(65536)).is_ok());
+    let error = Plan::new(&packed(65537)).unwrap_err();
     assert_eq!(error.to_string(), "q has heads 65537 wide; the CPU takes up to 65536");
 }
 
@@ -28,6 +28,6 @@ fn sequences_that_share_output_rows_are_refused() {
     addresses.set(CuSeqlensQ, boundaries.as_ptr() as u64);
     addresses.set(CuSeqlensK, boundaries.as_ptr() as u64);
     // SAFETY: each array is as large as its tensor.
-    let error = unsafe { Forward::new(&packed(1)).unwrap().run(&addresses) }.unwrap_err();
+    let error = unsafe { Plan::new(&packed(1)).unwrap().run(&addresses) }.unwrap_err();
     assert!(error.to_string().starts_with("sequence 2 starts at query 1, inside another"), "{error}");
 }

@@ -4,12 +4,13 @@ mod common;
 
 use common::{Call, Sizes};
 use rapt_core::DType::{BF16, F32};
-use rapt_core::Operand::Bias;
+use rapt_core::Operand::{Bias, DBias, DK, DQ, DV};
 use rapt_cpu::InstructionSet;
 
 #[test]
 fn threads_share_the_work() {
     tiles_give_the_same_bits_on_any_number_of_threads();
+    gradients_have_the_same_bits_on_any_number_of_threads();
     split_keys_are_merged();
     #[cfg(unix)]
     a_forked_child_starts_its_own_threads();
@@ -35,6 +36,23 @@ fn tiles_give_the_same_bits_on_any_number_of_threads() {
         assert_eq!(rapt_cpu::threads(), threads);
         assert!(call.run(best()) == alone);
     }
+}
+
+/// With more threads than heads, dQ is split from dK and dV.
+fn gradients_have_the_same_bits_on_any_number_of_threads() {
+    let sizes = Sizes { batch: 1, heads: [2, 1], tokens: [500, 700], widths: [64, 64] };
+    let mut call = Call::new(0, [F32; 2], sizes, false);
+    call.options.causal = true;
+    call.drop_out(0.25);
+    call.set(Bias, F32, &[500, 700], |_, x| x);
+    call.differentiate(&[DQ, DK, DV, DBias]);
+    rapt_cpu::set_threads(1);
+    let alone = call.train(best());
+    for threads in [2, 7] {
+        rapt_cpu::set_threads(threads);
+        assert!(call.train(best()) == alone);
+    }
+    call.check_training();
 }
 
 fn split_keys_are_merged() {

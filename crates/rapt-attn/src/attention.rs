@@ -33,7 +33,16 @@ impl Attention {
         Self(Options { align, ..self.0 })
     }
 
+    /// Drops each weight with this probability, rounded to a multiple of 2⁻¹⁶, and scales the others up to match.
+    ///
+    /// The call then needs [`Operand::Seed`](crate::Operand::Seed), the same in both passes.
+    pub fn dropout(self, dropout: f64) -> Self {
+        Self(Options { dropout, ..self.0 })
+    }
+
     /// Validates host tensors, and plans for any others with the same types, shapes and strides.
+    ///
+    /// The plan is of the backward pass if the tensors include gradients.
     pub fn plan(&self, device: &Device, tensors: &Tensors) -> Result<Plan> {
         let specs = tensors.specs()?;
         // The CPU uses slices where they lie, and the next run's may be aligned differently.

@@ -1,4 +1,4 @@
-//! Exact fused attention, `softmax(scale·QKᵀ + bias)·V`, for NVIDIA GPUs and CPUs.
+//! Exact fused attention, `softmax(scale·QKᵀ + bias)·V`, and its gradients, for NVIDIA GPUs and CPUs.
 //!
 //! An [`Attention`] holds the options. Planning it for a [`Device`] validates the tensors and compiles a kernel, and
 //! the [`Plan`] then runs any number of times.
@@ -22,7 +22,6 @@
 //!
 //! Tensors that already live on a GPU take [`Attention::plan_raw`] and [`Plan::run_raw`].
 
-mod accuracy;
 mod attention;
 mod device;
 mod guard;
@@ -30,13 +29,12 @@ mod plan;
 mod staging;
 mod tensors;
 
-pub use accuracy::Accuracy;
 pub use attention::Attention;
 pub use device::Device;
 pub use half::{bf16, f16};
 pub use plan::Plan;
 pub use rapt_core::{
-    Addresses, Align, DType, Error, Layout, Operand, Operands, Options, Pass, Problem, Result, TensorSpec,
+    Accuracy, Addresses, Align, DType, Error, Layout, Operand, Operands, Options, Pass, Problem, Result, TensorSpec,
 };
 pub use rapt_cuda::{Gpu, Stream, driver_version};
 pub use staging::Staged;

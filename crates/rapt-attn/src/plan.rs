@@ -5,7 +5,9 @@ use std::fmt;
 use rapt_core::ensure;
 
 use crate::guard::Guard;
-use crate::{Accuracy, Addresses, Device, Operand, Operands, Problem, Result, Staged, Stream, TensorSpec, Tensors};
+use crate::{
+    Accuracy, Addresses, Device, Operand, Operands, Pass, Problem, Result, Staged, Stream, TensorSpec, Tensors,
+};
 
 /// A validated call, with its kernel chosen and compiled. `Display` says in one line what was chosen.
 ///
@@ -19,7 +21,7 @@ pub struct Plan {
 }
 
 enum Kernel {
-    Cpu(Box<rapt_cpu::Forward>),
+    Cpu(Box<rapt_cpu::Plan>),
     Gpu(Box<rapt_cuda::Forward>),
 }
 
@@ -29,7 +31,7 @@ impl Plan {
 
     pub(crate) fn new(device: &Device, problem: Problem, specs: &Operands<TensorSpec>) -> Result<Self> {
         let kernel = match device.gpu() {
-            None => Kernel::Cpu(Box::new(rapt_cpu::Forward::new(&problem)?)),
+            None => Kernel::Cpu(Box::new(rapt_cpu::Plan::new(&problem)?)),
             Some(gpu) => Kernel::Gpu(Box::new(rapt_cuda::Forward::new(gpu, &problem)?)),
         };
         Ok(Self::with_kernel(device, problem, specs, kernel))
@@ -81,12 +83,21 @@ impl Plan {
 
     /// Compares the outputs that a run left in `tensors` with plain attention in float64, which is slow.
     pub fn check(&self, tensors: &Tensors) -> Result<Accuracy> {
+        ensure!(self.problem.pass == Pass::Forward, "the plan is of a backward pass, which check_gradients checks");
         let addresses = self.admit(tensors)?;
         // SAFETY: `admit` matched the borrowed tensors to the problem.
-        Ok(unsafe { Accuracy::measure(&self.problem, &addresses) })
+        Ok(unsafe { Accuracy::of_output(&self.problem, &addresses) })
     }
 
-    /// The multiplications and additions in the two matrix products, counting only keys that are visible by position.
+    /// [`Plan::check`], for each gradient that a backward run left in `tensors`.
+    pub fn check_gradients(&self, tensors: &Tensors) -> Result<Operands<Accuracy>> {
+        ensure!(self.problem.pass == Pass::Backward, "the plan is of a forward pass, which check checks");
+        let addresses = self.admit(tensors)?;
+        // SAFETY: `admit` matched the borrowed tensors to the problem.
+        Ok(unsafe { Accuracy::of_gradients(&self.problem, &addresses) })
+    }
+
+    /// The multiplications and additions in the matrix products, counting only keys that are visible by position.
     pub fn flops(&self, tensors: &Tensors) -> Result<f64> {
         let addresses = self.admit(tensors)?;
         // SAFETY: `admit` matched the borrowed tensors to the problem.
@@ -97,7 +108,8 @@ impl Plan {
     ///
     /// On a GPU, this queues work on `stream` without allocating or waiting, and lengths that point outside their
     /// tensor are clamped. On the CPU, it returns with the result, refuses such lengths, and ignores `workspace` and
-    /// `stream`. Both refuse addresses that are less aligned than planned, and outputs that overlap another operand.
+    /// `stream`. Both refuse addresses that are less aligned than planned, and outputs that overlap another operand;
+    /// outputs may interleave, as the thirds of a packed QKV gradient do.
     ///
     /// # Safety
     /// Each address is that of a tensor on the plan's device, laid out as planned, and `workspace` that of
@@ -108,9 +120,7 @@ impl Plan {
         self.guard.check_alignment(addresses)?;
         match &self.kernel {
             // SAFETY: the caller vouches for the addresses, which are the host's.
-            Kernel::Cpu(forward) => unsafe {
-                self.problem.check_lengths(addresses).and_then(|()| forward.run(addresses))
-            },
+            Kernel::Cpu(plan) => unsafe { self.problem.check_lengths(addresses).and_then(|()| plan.run(addresses)) },
             Kernel::Gpu(forward) => {
                 let (bytes, alignment) = (forward.workspace_bytes(), Self::WORKSPACE_ALIGNMENT);
                 ensure!(
@@ -164,7 +174,7 @@ impl Plan {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match &self.kernel {
-            Kernel::Cpu(forward) => forward.fmt(f),
+            Kernel::Cpu(plan) => plan.fmt(f),
             Kernel::Gpu(forward) => forward.fmt(f),
         }
     }

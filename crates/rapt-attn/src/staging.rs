@@ -1,6 +1,6 @@
 //! Brings host tensors to a plan's device, and the results back.
 
-use std::slice;
+use std::{ptr, slice};
 
 use rapt_cuda::DeviceError;
 
@@ -48,7 +48,7 @@ impl<'a> Staged<'a> {
             let first = host[footprint.operand];
             let range = footprint.at(first);
             let (before, bytes) = (first - range.start, (range.end - range.start) as usize);
-            let residue = if footprint.aligned { 0 } else { first };
+            let residue = if footprint.aligned() { 0 } else { first };
             let padding = residue.wrapping_sub(before) % TensorSpec::ALIGNMENT;
             let start = staged.allocate(gpu, padding as usize + bytes)? + padding;
             staged.placed.set(footprint.operand, start + before);
@@ -77,7 +77,7 @@ impl<'a> Staged<'a> {
     /// Waits for the runs started so far, and leaves their results in the host's outputs.
     pub fn finish(self) -> Result<()> {
         self.wait()?;
-        let mut outputs = self.plan.guard.footprints().iter().filter(|footprint| footprint.is_output());
+        let mut outputs = self.plan.guard.footprints().iter().filter(|footprint| footprint.is_output);
         self.gpu.map_or(Ok(()), |gpu| outputs.try_for_each(|output| self.download(gpu, output)))
     }
 
@@ -95,11 +95,26 @@ impl<'a> Staged<'a> {
         if to.is_empty() {
             return Ok(());
         }
-        // SAFETY: the caller of `new` lent these host bytes exclusively, and the device's are this value's own.
-        unsafe {
-            gpu.download(slice::from_raw_parts_mut(to.start as *mut u8, (to.end - to.start) as usize), from.start)
+        let mut bytes = vec![0; (to.end - to.start) as usize];
+        // SAFETY: the device's bytes are this value's own.
+        unsafe { gpu.download(&mut bytes, from.start) }.map_err(failed)?;
+        // Where outputs interleave, each one's copy is stale in the others' places.
+        let is_alone = self.plan.guard.footprints().iter().all(|other| {
+            let used = other.at(self.host[other.operand]);
+            other.operand == output.operand || used.end <= to.start || to.end <= used.start
+        });
+        let copy = |start: usize, len| {
+            // SAFETY: the caller of `new` lent these host bytes exclusively, and slicing keeps within them.
+            unsafe { ptr::copy_nonoverlapping(bytes[start..][..len].as_ptr(), (to.start as *mut u8).add(start), len) }
+        };
+        if is_alone {
+            copy(0, bytes.len());
+        } else {
+            let view = self.plan.problem().views[output.operand];
+            let (first, size) = (-view.byte_range().start, view.dtype.bytes());
+            view.indices().for_each(|index| copy((first + view.offset(index) * size as isize) as usize, size));
         }
-        .map_err(failed)
+        Ok(())
     }
 }
 

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use rapt_core::ensure;
 
-use crate::{Addresses, DType, Operand, Operands, Result, TensorSpec, bf16, f16};
+use crate::{Addresses, DType, Operand, Operands, Pass, Result, TensorSpec, bf16, f16};
 
 /// A Rust type that a tensor may hold.
 pub trait Element: Copy + sealed::Sealed {
@@ -98,12 +98,21 @@ pub struct Tensors<'a> {
 }
 
 impl<'a> Tensors<'a> {
-    /// The tensors that every call has.
+    /// The tensors that every forward call has.
     pub fn new(q: Tensor<'a>, k: Tensor<'a>, v: Tensor<'a>, out: TensorMut<'a>) -> Self {
         Self {
             inputs: [(Operand::Q, q), (Operand::K, k), (Operand::V, v)].into_iter().collect(),
             outputs: [(Operand::Out, out)].into_iter().collect(),
         }
+    }
+
+    /// The tensors that every backward call has: forward's, and the gradient with respect to `out`.
+    ///
+    /// Add forward's other inputs and its [`Operand::Stats`] with [`Tensors::with`], and the gradients to compute with
+    /// [`Tensors::with_output`].
+    pub fn backward(q: Tensor<'a>, k: Tensor<'a>, v: Tensor<'a>, out: Tensor<'a>, dout: Tensor<'a>) -> Self {
+        let inputs = [(Operand::Q, q), (Operand::K, k), (Operand::V, v), (Operand::Out, out), (Operand::DOut, dout)];
+        Self { inputs: inputs.into_iter().collect(), outputs: Operands::default() }
     }
 
     /// Adds or replaces an input, such as a mask, a bias or lengths.
@@ -113,15 +122,27 @@ impl<'a> Tensors<'a> {
     }
 
     /// Asks for the logarithm of each row's softmax denominator: float32 `[B, Hq, Sq]`, or `[Hq, tokens]` when packed.
-    pub fn with_lse(mut self, lse: TensorMut<'a>) -> Self {
-        self.outputs.set(Operand::Lse, lse);
+    pub fn with_lse(self, lse: TensorMut<'a>) -> Self {
+        self.with_output(Operand::Lse, lse)
+    }
+
+    /// Asks for an output: forward's [`Operand::Stats`], or one of backward's gradients.
+    pub fn with_output(mut self, operand: Operand, tensor: TensorMut<'a>) -> Self {
+        self.outputs.set(operand, tensor);
         self
     }
 
     /// Describes the tensors, having checked that each lies inside its slice.
     pub fn specs(&self) -> Result<Operands<TensorSpec>> {
-        for operand in [Operand::Out, Operand::Lse] {
+        let outputs = Pass::of(&self.addresses()).outputs();
+        for &operand in outputs {
             ensure!(self.inputs.get(operand).is_none(), "{operand} was given as an input, but must be a TensorMut");
+        }
+        for (operand, _) in self.outputs.iter() {
+            ensure!(
+                outputs.contains(&operand),
+                "{operand} was given as an output, but this pass reads it; pass a Tensor"
+            );
         }
         self.memories().map(|(operand, memory)| Ok((operand, memory.spec(operand)?))).collect()
     }

@@ -1,9 +1,21 @@
 //! Seeded calls, and their comparison with the reference.
 
+#![allow(dead_code, reason = "each test file uses its own part")]
+
 use fastrand::Rng;
 use half::{bf16, f16};
-use rapt_core::{Addresses, DType, Layout, Operand, Operands, Options, Problem, TensorSpec, reference};
-use rapt_cpu::{Forward, InstructionSet};
+use rapt_core::DType::{BF16, Bool, F16, F32, F64};
+use rapt_core::Operand::{Bias, Mask};
+use rapt_core::{
+    Accuracy, Addresses, Align, DType, Layout, Operand, Operands, Options, Problem, TensorSpec, reference,
+};
+use rapt_cpu::{InstructionSet, Plan};
+
+pub const INPUTS: [DType; 3] = [F16, BF16, F32];
+
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
 
 /// The sizes of a call.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +49,32 @@ impl Call {
         call.set(Operand::V, dtypes[0], &[batch, kv_heads, keys, v_width], |_, x| x);
         call.set(Operand::Out, dtypes[1], &[batch, heads, queries, v_width], |_, x| x);
         call.set(Operand::Lse, DType::F32, &[batch, heads, queries], |_, x| x);
+        call
+    }
+
+    /// Any sizes, types, strides and options.
+    pub fn random(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let dtype = pick(rng, &INPUTS);
+        let kv_heads = rng.usize(1..3);
+        let heads = kv_heads * pick(rng, &[1, 1, 2, 3, 7]);
+        let [queries, keys] = [[2, 5, 70], [20, 100, 600]].map(|most| pick(rng, &most)).map(|most| rng.usize(1..=most));
+        // On only a few scores, plain attention is sometimes nearly exact by luck, and is then no yardstick.
+        let batch = (8192 / keys).clamp(64, 512).div_ceil(heads * queries);
+        let widths = [(); 2].map(|()| pick(rng, &[1, 7, 16, 32, 33, 48, 64, 72, 80, 128, 144]));
+        let sizes = Sizes { batch, heads: [heads, kv_heads], tokens: [queries, keys], widths };
+        let mut call = Self::new(seed, [dtype, pick(rng, &[dtype, F32])], sizes, rng.bool());
+        call.options.causal = rng.bool();
+        call.options.align = pick(rng, &[Align::BottomRight, Align::TopLeft]);
+        call.options.scale = pick(rng, &[None, None, Some(1.0), Some(-0.3)]);
+        let mut broadcast = || [batch, heads, queries, keys].map(|size| pick(rng, &[size, size, 1]));
+        let (mask_shape, bias_shape) = (broadcast(), broadcast());
+        if rng.u8(..3) == 0 {
+            call.set(Mask, Bool, &mask_shape, |_, x| if x > -1.0 { 129.0 + x } else { 0.0 });
+        }
+        if rng.u8(..3) == 0 {
+            call.set(Bias, pick(rng, &[F16, BF16, F32, F64]), &bias_shape, |_, x| x);
+        }
         call
     }
 
@@ -75,7 +113,7 @@ impl Call {
     /// The output and the LSE.
     pub fn run(&mut self, instruction_set: InstructionSet) -> [Vec<f64>; 2] {
         [Operand::Out, Operand::Lse].into_iter().for_each(|operand| self.edit(operand, |_, _| 77.0));
-        let forward = Forward::with_instruction_set(&self.problem(), instruction_set).unwrap();
+        let forward = Plan::with_instruction_set(&self.problem(), instruction_set).unwrap();
         // SAFETY: the call owns separate memory for each tensor.
         unsafe { forward.run(&self.addresses) }.unwrap();
         [self.read(Operand::Out), self.read(Operand::Lse)]
@@ -104,6 +142,61 @@ impl Call {
                 assert!(distance(lse, exact) <= allowed, "{instruction_set}: LSE {lse}, not {exact}, in {problem:?}");
             }
         }
+    }
+
+    pub fn drop_out(&mut self, probability: f64) {
+        self.options.dropout = probability;
+        self.set(Operand::Seed, DType::I64, &[], |_, x| x * 1e18);
+    }
+
+    pub fn has(&self, operand: Operand) -> bool {
+        self.specs.get(operand).is_some()
+    }
+
+    /// Adds dout, dlse and room for the statistics and these gradients.
+    pub fn differentiate(&mut self, gradients: &[Operand]) {
+        for &operand in [Operand::DOut, Operand::DLse].iter().chain(gradients) {
+            let primal = self.specs[operand.primal().unwrap()];
+            self.set(operand, primal.dtype(), primal.shape(), |_, x| x);
+        }
+        let stats = self.options.stats_spec(&self.specs[Operand::Q]).unwrap();
+        self.set(Operand::Stats, DType::F32, stats.shape(), |_, x| x);
+    }
+
+    /// Runs both passes of a call that was [differentiated](Call::differentiate), and gives the gradients.
+    pub fn train(&mut self, instruction_set: InstructionSet) -> Vec<Vec<f64>> {
+        let backward = Problem::new(&self.options, &self.specs).unwrap();
+        let gradients = || backward.pass.outputs().iter().copied().filter(|&operand| backward.has(operand));
+        gradients().for_each(|operand| self.edit(operand, |_, _| f64::NAN));
+        for problem in [&self.forward(), &backward] {
+            // SAFETY: the call owns separate memory for each tensor.
+            unsafe { Plan::with_instruction_set(problem, instruction_set).unwrap().run(&self.addresses) }.unwrap();
+        }
+        gradients().map(|operand| self.read(operand)).collect()
+    }
+
+    /// Holds the output and the gradients of every instruction set to the accuracy rule.
+    pub fn check_training(&mut self) {
+        let problem = self.problem();
+        for instruction_set in InstructionSet::available() {
+            self.train(instruction_set);
+            // SAFETY: the call owns each tensor's memory.
+            let (out, gradients) = unsafe {
+                (
+                    Accuracy::of_output(&self.forward(), &self.addresses),
+                    Accuracy::of_gradients(&problem, &self.addresses),
+                )
+            };
+            for (operand, accuracy) in gradients.iter().chain([(Operand::Out, &out)]) {
+                let is_sound = accuracy.passes() && accuracy.undefined == 0;
+                assert!(is_sound, "{instruction_set}: {operand}{:?}: {accuracy} in {problem:?}", accuracy.worst);
+            }
+        }
+    }
+
+    fn forward(&self) -> Problem {
+        let specs = self.specs.iter().filter(|(operand, _)| operand.primal().is_none());
+        Problem::new(&self.options, &specs.map(|(operand, spec)| (operand, *spec)).collect()).unwrap()
     }
 
     fn problem(&self) -> Problem {

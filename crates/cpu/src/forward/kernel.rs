@@ -5,16 +5,18 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 use pulp::Simd;
-use rapt_core::{DType, Operand, Operands, Problem};
+use rapt_core::{Operand, Operands, Problem};
 
+use super::schedule::{BAND_ROWS, FEW_ROWS};
+use crate::dropout::Dropper;
 use crate::grid::{Grid, Scratch};
 use crate::isa::{Isa, Vector};
 use crate::pack;
-use crate::product::{self, Product};
-use crate::schedule::{BAND_ROWS, Blocking, FEW_ROWS, Tile};
-use crate::score::Interpreter;
-use crate::softmax::{self, Normaliser, Softmax};
-use crate::tensor::{Dense, Element, Row, Tensor};
+use crate::product::{self, Earlier, Product};
+use crate::score::{self, Scorer};
+use crate::softmax::{Normaliser, Softmax};
+use crate::tensor::{Dense, Element, Tensor};
+use crate::tile::{Blocking, Tile};
 
 /// The forward pass of one call, for inputs of type `E`.
 pub(crate) struct Kernel<'a, I, E> {
@@ -22,8 +24,7 @@ pub(crate) struct Kernel<'a, I, E> {
     problem: &'a Problem,
     tensors: &'a Operands<Tensor<'a>>,
     block_keys: usize,
-    /// Absent if the softmax can take the products as they are.
-    interpreter: Option<Interpreter<'a>>,
+    scorer: Scorer<'a>,
     softmax: Softmax<I>,
     element: PhantomData<fn() -> E>,
 }
@@ -65,6 +66,9 @@ struct Work<'a, V> {
     scores: Grid<'a, V>,
     /// The interpreter's intermediate results.
     registers: Grid<'a, V>,
+    dropper: Option<Dropper>,
+    /// Which of the band's weights dropout keeps.
+    kept: Grid<'a, V>,
 }
 
 /// Keys that a tile takes together.
@@ -75,26 +79,15 @@ struct Block<'a, I, E> {
     in_place: Option<(Dense<'a, I, E>, Dense<'a, I, E>)>,
 }
 
-/// A row's query head, and its query's place in the sequence.
-#[derive(Clone, Copy)]
-struct Position {
-    head: usize,
-    query: usize,
-}
-
 impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
-    /// The rounding of `q·k` is most of float32 attention's error, so those sums are kept short.
-    const SCORE_RUN: usize = if size_of::<E>() == 4 { I::SHORT_RUN } else { usize::MAX };
-
     pub fn new(isa: I, problem: &'a Problem, tensors: &'a Operands<Tensor<'a>>, blocking: Blocking) -> Self {
-        let is_plain = problem.score.is_identity() && softmax::can_scale_by(problem.scale);
         Self {
             isa,
             problem,
             tensors,
             block_keys: blocking.keys,
-            interpreter: (!is_plain).then(|| Interpreter { ops: problem.score.ops(), tensors, scale: problem.scale }),
-            softmax: Softmax::new(isa, if is_plain { problem.scale } else { 1.0 }),
+            scorer: Scorer::new(problem, tensors),
+            softmax: Softmax::new(isa, score::pending_scale(problem)),
             element: PhantomData,
         }
     }
@@ -111,8 +104,8 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             #[inline(always)]
             || {
                 let rows = tile.rows.len();
-                let key_end = self.key_end(tile, self.position(tile, rows - 1));
-                let (mut work, mut progress) = self.allot(rows, self.block_keys.min(key_end), scratch);
+                let key_end = tile.key_end();
+                let (mut work, mut progress) = self.allot(tile, self.block_keys.min(key_end), scratch);
                 self.load_queries(tile, &mut work.queries);
 
                 let blocks = key_end.div_ceil(self.block_keys);
@@ -137,7 +130,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         work: &mut Work<Vector<I>>,
         progress: &mut Progress<Vector<I>>,
     ) {
-        let seen = self.visible(tile, self.position(tile, band.end - 1), &block.keys);
+        let seen = tile.visible(tile.position(band.end - 1), &block.keys);
         if seen == 0 {
             return;
         }
@@ -147,26 +140,25 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         if let Some((keys, _)) = block.in_place {
             product::dot_rows(isa, &left, rows, keys, &mut out);
         } else {
-            let right = Dense::of_grid(&work.keys, self.query_words(), vectors);
-            Product::<_, _, false> { left, right, out, carry: None, rows, run: Self::SCORE_RUN }.compute(isa);
+            product::dot_packed::<I, E>(isa, left, rows, Dense::of_grid(&work.keys, self.query_words(), vectors), out);
         }
 
-        for (row, position) in self.positions(tile, band.clone()).enumerate() {
-            let scores = &mut work.scores[row][..vectors];
-            if let Some(interpreter) = &self.interpreter {
-                let at = [tile.sequence.index, position.head, position.query, block.keys.start];
-                interpreter.run(isa, at, scores, &mut work.registers);
+        self.scorer.apply(isa, tile, band.clone(), &block.keys, &mut work.scores, &mut work.registers);
+        if let Some(dropper) = &work.dropper {
+            for (row, position) in tile.positions(band.clone()).enumerate() {
+                dropper.decide(isa, position, block.keys.start, seen, &mut work.kept[row]);
             }
-            self.softmax.hide(scores, self.visible(tile, position, &block.keys));
         }
-        let carries = self.softmax.step(&mut progress.normalisers[band], &mut work.scores, vectors);
+        let kept = work.dropper.is_some().then_some(&work.kept);
+        let carries = self.softmax.step(&mut progress.normalisers[band], &mut work.scores, vectors, kept);
 
-        let (left, out, carry, run) = (work.scores.below(0), progress.sums.below(top), Some(&carries[..]), usize::MAX);
+        let (left, out) = (work.scores.below(0), progress.sums.below(top));
+        let (earlier, run) = (Earlier::Scaled(&carries), usize::MAX);
         if let Some((_, right)) = block.in_place {
-            Product::<_, _, true> { left, right, out, carry, rows, run }.compute(isa);
+            Product::<_, _, true> { left, right, out, earlier, rows, run }.compute(isa);
         } else {
             let right = Dense::of_grid(&work.values, seen.div_ceil(I::PER_WORD), self.value_vectors());
-            Product::<_, _, false> { left, right, out, carry, rows, run }.compute(isa);
+            Product::<_, _, false> { left, right, out, earlier, rows, run }.compute(isa);
         }
     }
 
@@ -185,15 +177,14 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         );
     }
 
-    /// Writes the output and LSE of a tile that has seen all its keys.
+    /// Writes the results of a tile that has seen all its keys.
     #[inline(never)]
     pub fn finish(&self, tile: &Tile, progress: &Progress<Vector<I>>) {
         self.isa.enter(
             #[inline(always)]
             || {
-                for (row, Position { head, query }) in self.positions(tile, 0..tile.rows.len()).enumerate() {
-                    let index = [tile.sequence.index, head, tile.sequence.queries.start + query];
-                    self.store(index, &progress.sums[row], &progress.normalisers[row]);
+                for (row, position) in tile.positions(0..tile.rows.len()).enumerate() {
+                    self.store(tile.index(position), &progress.sums[row], &progress.normalisers[row]);
                 }
             },
         );
@@ -216,75 +207,67 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
 
     #[inline(always)]
     fn store(&self, index: [usize; 3], sums: &[Vector<I>], normaliser: &Normaliser<Vector<I>>) {
-        let out = self.tensors[Operand::Out];
-        let total = self.softmax.total(normaliser);
-        match out.dtype() {
-            DType::F32 => self.store_quotients(out.row::<f32>(index), sums, total),
-            _ => self.store_quotients(out.row::<E>(index), sums, total),
-        }
+        let (isa, total) = (self.isa, self.softmax.total(normaliser));
+        let sums = if total == 0.0 { &[] } else { sums };
+        let divisor =
+            isa.splat(self.problem.dropout.map_or(total, |dropout| (f64::from(total) / dropout.gain()) as f32));
+        self.tensors[Operand::Out].store::<I, E>(
+            isa,
+            index,
+            sums,
+            #[inline(always)]
+            |sum| isa.simd().div_f32s(sum, divisor),
+        );
         if let Some(lse) = self.tensors.get(Operand::Lse) {
             lse.row(index).set(0, self.softmax.lse(normaliser));
         }
-    }
-
-    #[inline(always)]
-    fn store_quotients(&self, out: Row<impl Element>, sums: &[Vector<I>], total: f32) {
-        let isa = self.isa;
-        let sums = if total == 0.0 { &[] } else { sums };
-        for index in 0..self.value_vectors() {
-            let quotient = match sums.get(index) {
-                Some(&sum) => isa.simd().div_f32s(sum, isa.splat(total)),
-                None => Zeroable::zeroed(),
-            };
-            out.store(isa, index * I::LANES, quotient);
+        if let Some(stats) = self.tensors.get(Operand::Stats) {
+            let (row, [reference, log_sum]) = (stats.row(index), self.softmax.stats(normaliser));
+            row.set(0, reference);
+            row.set(1, log_sum);
         }
     }
 
-    /// Lays out the memory for `rows` rows that have seen no key, and blocks of up to `keys` keys.
+    /// Lays out the memory for a tile that has seen no key, and blocks of up to `keys` keys.
     #[inline(always)]
     fn allot<'s>(
         &self,
-        rows: usize,
+        tile: &Tile,
         keys: usize,
         scratch: &'s mut Scratch,
     ) -> (Work<'s, Vector<I>>, Progress<'s, Vector<I>>) {
         let (query_vectors, key_vectors) = (self.query_words().div_ceil(I::LANES), keys.div_ceil(I::LANES));
-        let [queries, keys, values, scores, registers, sums, normalisers] = scratch.grids([
+        let rows = tile.rows.len();
+        let [queries, keys, values, scores, registers, kept, sums, normalisers] = scratch.grids([
             [rows, query_vectors],
             [query_vectors * I::LANES, key_vectors],
             [key_vectors * I::LANES / I::PER_WORD, self.value_vectors()],
             [BAND_ROWS, key_vectors],
             [self.problem.score.ops().len(), key_vectors],
+            [BAND_ROWS, Dropper::vectors::<I>(keys)],
             [rows, self.value_vectors()],
             [rows * size_of::<Normaliser<Vector<I>>>() / size_of::<Vector<I>>(), 1],
         ]);
         let normalisers = bytemuck::cast_slice_mut(normalisers.vectors);
         normalisers.fill(self.softmax.start());
         sums.vectors.fill(Zeroable::zeroed());
-        (Work { queries, keys, values, scores, registers }, Progress { sums, normalisers })
+        let dropper = Dropper::new(self.problem, self.tensors, tile);
+        (Work { queries, keys, values, scores, registers, dropper, kept }, Progress { sums, normalisers })
     }
 
     #[inline(always)]
     fn load_queries(&self, tile: &Tile, queries: &mut Grid<Vector<I>>) {
-        let (q, vectors) = (self.tensors[Operand::Q], self.query_words().div_ceil(I::LANES));
-        for (row, Position { head, query }) in self.positions(tile, 0..tile.rows.len()).enumerate() {
-            let slot = tile.sequence.queries.start + query;
-
-            let source = q.row::<E>([tile.sequence.index, head, slot]);
-            for (index, words) in queries[row][..vectors].iter_mut().enumerate() {
-                *words = source.words(self.isa, index);
-            }
+        for (row, position) in tile.positions(0..tile.rows.len()).enumerate() {
+            self.tensors[Operand::Q].row::<E>(tile.index(position)).copy_words(self.isa, &mut queries[row]);
         }
     }
 
     #[inline(always)]
     fn load_block(&self, tile: &Tile, keys: Range<usize>, work: &mut Work<Vector<I>>) -> Block<'a, I, E> {
-        let (sequence, head) = (tile.sequence, tile.kv_head);
-        let slots = sequence.keys.start + keys.start..sequence.keys.start + keys.end;
-        let k = self.tensors[Operand::K].matrix::<E>(sequence.index, head, slots.clone());
-        let v = self.tensors[Operand::V].matrix::<E>(sequence.index, head, slots);
-        let in_place =
-            Dense::of_matrix(k).zip(Dense::of_matrix(v)).filter(|_| !I::PAIRS && tile.rows.len() <= FEW_ROWS);
+        let [k, v] = [Operand::K, Operand::V].map(|operand| tile.key_rows::<E>(self.tensors[operand], &keys));
+        // Reading in place sums in another order, and backward has to find the same scores to the last bit.
+        let may_skip_packing = !I::PAIRS && tile.rows.len() <= FEW_ROWS && !self.problem.has(Operand::Stats);
+        let in_place = Dense::of_matrix(k).zip(Dense::of_matrix(v)).filter(|_| may_skip_packing);
         if in_place.is_none() {
             pack::keys(self.isa, k, &mut work.keys);
             pack::values(self.isa, v, &mut work.values);
@@ -300,42 +283,5 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     #[inline(always)]
     fn value_vectors(&self) -> usize {
         self.problem.v_width().div_ceil(I::LANES)
-    }
-
-    #[inline(always)]
-    fn group(&self) -> usize {
-        self.problem.heads() / self.problem.kv_heads()
-    }
-
-    #[inline(always)]
-    fn position(&self, tile: &Tile, row: usize) -> Position {
-        let (row, group) = (tile.rows.start + row, self.group());
-        Position { head: tile.kv_head * group + row % group, query: row / group }
-    }
-
-    /// [`Self::position`] of each row, without a division for each.
-    #[inline(always)]
-    fn positions(&self, tile: &Tile, rows: Range<usize>) -> impl Iterator<Item = Position> + use<I, E> {
-        let heads = tile.kv_head * self.group()..(tile.kv_head + 1) * self.group();
-        let next = move |&Position { head, query }: &Position| {
-            Some(if head + 1 < heads.end {
-                Position { head: head + 1, query }
-            } else {
-                Position { head: heads.start, query: query + 1 }
-            })
-        };
-        std::iter::successors(Some(self.position(tile, rows.start)), next).take(rows.len())
-    }
-
-    #[inline(always)]
-    fn key_end(&self, tile: &Tile, position: Position) -> usize {
-        let (queries, keys) = (tile.sequence.queries.len() as i64, tile.sequence.keys.len() as i64);
-        self.problem.visibility.key_end(position.query as i64, queries, keys) as usize
-    }
-
-    /// How many of the keys in `block` the row sees.
-    #[inline(always)]
-    fn visible(&self, tile: &Tile, position: Position, block: &Range<usize>) -> usize {
-        self.key_end(tile, position).min(block.end).saturating_sub(block.start)
     }
 }

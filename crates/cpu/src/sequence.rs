@@ -1,0 +1,116 @@
+//! Where a call's sequences lie, and which slots they leave unused.
+
+use std::ops::Range;
+
+use rapt_core::{Operand, Operands, Problem, Result, Sequences, Visibility, ensure};
+
+use crate::tensor::Tensor;
+
+/// Reading and packing a key costs about as much as this many rows attending to it.
+const PACKING_ROWS: usize = 8;
+
+/// A sequence that has queries.
+pub(crate) struct Sequence {
+    /// Its place in the batch.
+    pub index: usize,
+    /// The slots of its queries.
+    pub queries: Range<usize>,
+    /// The slots of its keys.
+    pub keys: Range<usize>,
+    visibility: Visibility,
+}
+
+impl Sequence {
+    /// One past the last key that `query` sees.
+    #[inline(always)]
+    pub fn key_end(&self, query: usize) -> usize {
+        self.visibility.key_end(query as i64, self.queries.len() as i64, self.keys.len() as i64) as usize
+    }
+
+    /// Its slots in q or in k.
+    fn slots(&self, side: Operand) -> Range<usize> {
+        if side == Operand::Q { self.queries.clone() } else { self.keys.clone() }
+    }
+}
+
+/// Sequences whose slots overlap; usually there is just one.
+pub(crate) struct Run {
+    /// Their places in the list of sequences.
+    pub members: Range<usize>,
+    /// All their slots.
+    pub slots: Range<usize>,
+}
+
+/// Finds the sequences, passing each batch entry's stretches of query slots that lie in none to `unused`.
+///
+/// It refuses sequences that share query slots, whose results two threads would write at once.
+pub(crate) fn locate(
+    problem: &Problem,
+    tensors: &Operands<Tensor>,
+    unused: impl FnMut(usize, Range<usize>),
+) -> Result<Vec<Sequence>> {
+    let slots = |sequences: &Sequences, index: usize, slots: usize| {
+        let span = sequences.span(index as i64, slots as i64, |operand, at| tensors[operand].integer(at as usize));
+        span.start as usize..(span.start + span.len) as usize
+    };
+    let sequence = |index| Sequence {
+        index,
+        queries: slots(&problem.queries, index, problem.query_slots()),
+        keys: slots(&problem.keys, index, problem.key_slots()),
+        visibility: problem.visibility,
+    };
+    let mut sequences: Vec<_> =
+        (0..problem.batch).map(sequence).filter(|sequence| !sequence.queries.is_empty()).collect();
+    for run in runs(problem, Operand::Q, &mut sequences, unused) {
+        let (first, last) = (&sequences[run.members.start], &sequences[run.members.end - 1]);
+        ensure!(
+            first.index == last.index,
+            "sequence {} starts at query {}, inside another that ends at {}; they must not overlap",
+            sequences[run.members.start + 1].index,
+            sequences[run.members.start + 1].queries.start,
+            first.queries.end
+        );
+    }
+    Ok(sequences)
+}
+
+/// Sorts and groups the sequences by their slots in `side`, which is q or k, and passes what is left to `unused`.
+pub(crate) fn runs(
+    problem: &Problem,
+    side: Operand,
+    sequences: &mut [Sequence],
+    mut unused: impl FnMut(usize, Range<usize>),
+) -> Vec<Run> {
+    let [entries, _, slots, _] = problem.views[side].shape;
+    let entry_of = |sequence: &Sequence| if entries == 1 { 0 } else { sequence.index };
+    sequences.sort_by_key(|sequence| (entry_of(sequence), sequence.slots(side).start, sequence.slots(side).end));
+
+    let mut runs: Vec<Run> = Vec::with_capacity(sequences.len());
+    let mut sequences = sequences.iter().enumerate().peekable();
+    for entry in 0..entries {
+        let mut end = 0;
+        while let Some((place, sequence)) = sequences.next_if(|(_, sequence)| entry_of(sequence) == entry) {
+            let own = sequence.slots(side);
+            let (gap, overlaps) = (end..own.start, own.start < end);
+            end = end.max(own.end);
+            match runs.last_mut() {
+                Some(run) if overlaps => (run.members.end, run.slots.end) = (place + 1, end),
+                _ => {
+                    unused(entry, gap);
+                    runs.push(Run { members: place..place + 1, slots: own });
+                }
+            }
+        }
+        unused(entry, end..slots);
+    }
+    runs
+}
+
+/// Roughly how many multiply-adds the forward pass of these sequences takes.
+pub(crate) fn work(problem: &Problem, sequences: &[Sequence]) -> usize {
+    let per_pair = problem.kv_heads() * (problem.qk_width() + problem.v_width());
+    sequences.iter().fold(0, |work, Sequence { queries, keys, .. }| {
+        let per_key = per_pair.saturating_mul(problem.group() * queries.len() + PACKING_ROWS);
+        work.saturating_add(per_key.saturating_mul(keys.len()))
+    })
+}

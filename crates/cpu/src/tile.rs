@@ -1,0 +1,85 @@
+//! Query rows that go through a kernel together.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use crate::sequence::Sequence;
+use crate::tensor::{Matrix, Tensor};
+
+/// How much a kernel takes at a time.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Blocking {
+    /// The most rows in a tile.
+    pub rows: usize,
+    /// How many keys are packed at a time.
+    pub keys: usize,
+}
+
+/// Query rows that share a key head. Rows count through `heads`, then through the sequence's queries.
+pub(crate) struct Tile<'a> {
+    pub sequence: &'a Sequence,
+    pub kv_head: usize,
+    pub heads: Range<usize>,
+    pub rows: Range<usize>,
+}
+
+/// A row's query head, and its query's place in the sequence.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    pub head: usize,
+    pub query: usize,
+}
+
+impl<'a> Tile<'a> {
+    /// Rows of all the `group` query heads that read `kv_head`.
+    pub fn of_group(sequence: &'a Sequence, kv_head: usize, group: usize, rows: Range<usize>) -> Self {
+        Self { sequence, kv_head, heads: kv_head * group..(kv_head + 1) * group, rows }
+    }
+
+    /// Rows count from the tile's first, here and below.
+    #[inline(always)]
+    pub fn position(&self, row: usize) -> Position {
+        let (row, heads) = (self.rows.start + row, self.heads.len());
+        Position { head: self.heads.start + row % heads, query: row / heads }
+    }
+
+    /// [`Self::position`] of each row, without a division for each.
+    #[inline(always)]
+    pub fn positions(&self, rows: Range<usize>) -> impl Iterator<Item = Position> + use<> {
+        let heads = self.heads.clone();
+        let next = move |&Position { head, query }: &Position| {
+            Some(if head + 1 < heads.end {
+                Position { head: head + 1, query }
+            } else {
+                Position { head: heads.start, query: query + 1 }
+            })
+        };
+        std::iter::successors(Some(self.position(rows.start)), next).take(rows.len())
+    }
+
+    /// Where a row lies in q, and in every tensor shaped like it.
+    #[inline(always)]
+    pub fn index(&self, Position { head, query }: Position) -> [usize; 3] {
+        [self.sequence.index, head, self.sequence.queries.start + query]
+    }
+
+    /// One past the last key that any row sees.
+    #[inline(always)]
+    pub fn key_end(&self) -> usize {
+        self.sequence.key_end(self.position(self.rows.len() - 1).query)
+    }
+
+    /// How many of the keys in `block` a row sees.
+    #[inline(always)]
+    pub fn visible(&self, position: Position, block: &Range<usize>) -> usize {
+        self.sequence.key_end(position.query).min(block.end).saturating_sub(block.start)
+    }
+
+    /// The rows of k or v that hold the keys in `block`.
+    #[inline(always)]
+    pub fn key_rows<T: Pod>(&self, tensor: Tensor, block: &Range<usize>) -> Matrix<T> {
+        let first = self.sequence.keys.start;
+        tensor.matrix(self.sequence.index, self.kv_head, first + block.start..first + block.end)
+    }
+}
