@@ -128,8 +128,11 @@ pub enum Shuffle {
 /// The left operand of a `wgmma`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Lhs {
-    /// A 64-bit matrix descriptor, K-major.
-    Shared(Register),
+    /// A 64-bit matrix descriptor, K-major unless `transposed`.
+    Shared {
+        descriptor: Register,
+        transposed: bool,
+    },
     Registers([Register; 4]),
 }
 
@@ -155,6 +158,13 @@ pub enum Op {
         op: Binary,
         ty: Type,
         dst: Register,
+        a: Source,
+        b: Source,
+    },
+    /// `mul.wide.u32`, with the product's halves apart.
+    MulWide {
+        low: Register,
+        high: Register,
         a: Source,
         b: Source,
     },
@@ -219,6 +229,15 @@ pub enum Op {
         dst: Register,
         at: Address,
         value: Source,
+    },
+    /// `ld.acquire.gpu.global.u32`, repeated until it gives `least` or more; then `fence.proxy.async.global`.
+    CounterWait {
+        at: Address,
+        least: Source,
+    },
+    /// `fence.proxy.async.global`, then `red.release.gpu.global.add.u32` of one.
+    CounterRaise {
+        at: Address,
     },
     /// `stmatrix.sync.aligned.m8n8.{x1,x2,x4}.shared.b16`
     StoreMatrix {
@@ -312,11 +331,25 @@ pub enum Op {
     TensorMapPrefetch {
         map: Register,
     },
+    /// `cp.async.bulk` into shared memory. The addresses and the size are multiples of 16.
+    BulkLoad {
+        to: Address,
+        from: Address,
+        bytes: u32,
+        barrier: Address,
+    },
+    /// `cp.async.bulk` out of shared memory or, if `add`, `cp.reduce.async.bulk.add.f32`; in the open bulk group.
+    BulkStore {
+        to: Address,
+        from: Address,
+        bytes: u32,
+        add: bool,
+    },
     /// `cp.async.bulk.commit_group`
     BulkCommit,
-    /// `cp.async.bulk.wait_group.read`
-    BulkWaitRead {
-        pending: u32,
+    /// `cp.async.bulk.wait_group 0`, with `.read` if `sources_only`.
+    BulkWait {
+        sources_only: bool,
     },
 
     /// `wgmma.mma_async.sync.aligned.m64nNk16.f32`, where N is twice the number of accumulator registers.

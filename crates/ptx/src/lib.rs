@@ -35,12 +35,14 @@ mod turnstile;
 pub use barrier::Barrier;
 pub use control::{Exit, branch, for_each, rarely, repeat, when};
 pub use memory::{Global, Shared, SharedMemory};
-pub use mma::{Lhs, Pending, multiply_add, multiply_transposed};
+pub use mma::{Lhs, Pending, multiply_add, multiply_transposed, multiply_turned};
 pub use parameters::{Divisor, Parameters};
 pub use record::{Program, record};
 pub use reg::{F32, I32, I64, Pred, Reg, Scalar, U32, U64, Value, var};
 pub use ring::{Filled, Receiver, Ring, Sender, Vacant};
 pub use threads::*;
 pub use tile::{Accumulator, Fragments, SharedTile, TileShape};
-pub use tma::{TensorMapParameter, await_store_sources, commit_stores};
+pub use tma::{
+    TensorMapParameter, await_store_sources, await_stores, commit_stores, load_bulk, publish_shared, store_bulk,
+};
 pub use turnstile::{Turn, Turnstile};

@@ -5,8 +5,11 @@ use crate::record::emit;
 use crate::threads::special;
 use crate::{Barrier, I32, I64, Reg, Scalar, U32, U64, Value};
 
-fn load<T: Scalar>(space: Space, bytes: usize, base: Register) -> Reg<T> {
-    Reg::define(|dst| Op::Load { space, bytes: bytes as u32, dst: vec![dst], from: Address { base, offset: 0 } })
+fn load<T: Scalar, const N: usize>(space: Space, bytes: usize, base: Register) -> [Reg<T>; N] {
+    let values = [(); N].map(|()| Reg::undefined());
+    let dst = values.iter().map(|value| value.0).collect();
+    emit(Op::Load { space, bytes: bytes as u32, dst, from: Address { base, offset: 0 } });
+    values
 }
 
 fn store<T: Scalar>(space: Space, bytes: usize, base: Register, values: &[Reg<T>]) {
@@ -27,12 +30,17 @@ impl Global {
 
     /// Reads a `T`.
     pub fn load<T: Scalar>(self) -> Reg<T> {
+        self.load_all::<T, 1>()[0]
+    }
+
+    /// Reads one, two or four values side by side; the address is aligned to their total size.
+    pub fn load_all<T: Scalar, const N: usize>(self) -> [Reg<T>; N] {
         load(Space::Global, size_of::<T>(), self.0.0)
     }
 
     /// Reads one, two or four bytes, zero-extended.
     pub fn load_bytes(self, bytes: usize) -> U32 {
-        load(Space::Global, bytes, self.0.0)
+        load::<u32, 1>(Space::Global, bytes, self.0.0)[0]
     }
 
     /// Writes a `T`.
@@ -52,7 +60,21 @@ impl Global {
 
     /// Adds to a counter atomically, and returns what it held before.
     pub fn fetch_add(self, value: impl Value<i32>) -> I32 {
-        Reg::define(|dst| Op::AtomicAdd { dst, at: Address { base: self.0.0, offset: 0 }, value: value.source() })
+        Reg::define(|dst| Op::AtomicAdd { dst, at: self.address(), value: value.source() })
+    }
+
+    /// Waits until a counter reaches `least`. Later copies see what was stored before it was raised.
+    pub fn await_count(self, least: I32) {
+        emit(Op::CounterWait { at: self.address(), least: least.source() });
+    }
+
+    /// Adds one to a counter, after the stores that this thread has awaited.
+    pub fn raise_count(self) {
+        emit(Op::CounterRaise { at: self.address() });
+    }
+
+    pub(crate) fn address(self) -> Address {
+        Address { base: self.0.0, offset: 0 }
     }
 }
 
@@ -68,6 +90,11 @@ impl Shared {
 
     /// Reads a `T`.
     pub fn load<T: Scalar>(self) -> Reg<T> {
+        self.load_all::<T, 1>()[0]
+    }
+
+    /// Reads one, two or four values side by side; the address is aligned to their total size.
+    pub fn load_all<T: Scalar, const N: usize>(self) -> [Reg<T>; N] {
         load(Space::Shared, size_of::<T>(), self.0.0)
     }
 
@@ -92,7 +119,7 @@ pub struct SharedMemory {
 
 impl SharedMemory {
     /// What barriers and small buffers take.
-    pub const HEADER: u32 = 2048;
+    pub const HEADER: u32 = 1024;
     /// Large buffers start at a multiple of this, where every swizzle pattern starts.
     pub const ALIGNMENT: u32 = 1024;
 

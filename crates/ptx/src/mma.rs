@@ -63,6 +63,17 @@ pub fn multiply_add<'a>(
     })
 }
 
+/// Starts `aᵀ · b`, where `a` has 64 columns and as many rows as `b`.
+pub fn multiply_turned<'a>(ty: Half, a: SharedTile<'a>, b: SharedTile<'a>) -> Pending<'a> {
+    let product = Accumulator::undefined(b.shape.columns);
+    issue(product.clone(), || {
+        for depth in (0..b.shape.rows).step_by(STEP as usize) {
+            let [a, b] = [a, b].map(|tile| descriptor(tile, depth * tile.shape.row_bytes()));
+            step(ty, &product, ir::Lhs::Shared { descriptor: a, transposed: true }, b, true, (depth > 0).source());
+        }
+    })
+}
+
 fn issue<'a>(result: Accumulator, steps: impl FnOnce()) -> Pending<'a> {
     emit(Op::WgmmaFence);
     steps();
@@ -77,7 +88,9 @@ fn step(ty: Half, sum: &Accumulator, a: ir::Lhs, b: Register, b_transposed: bool
 
 fn lhs(a: Lhs, depth: u32) -> ir::Lhs {
     match a {
-        Lhs::Shared(tile) => ir::Lhs::Shared(descriptor(tile, tile.shape.column_offset(depth))),
+        Lhs::Shared(tile) => {
+            ir::Lhs::Shared { descriptor: descriptor(tile, tile.shape.column_offset(depth)), transposed: false }
+        }
         Lhs::Registers(fragments) => ir::Lhs::Registers(std::array::from_fn(|i| fragments.0[depth as usize / 4 + i].0)),
     }
 }

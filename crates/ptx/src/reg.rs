@@ -198,6 +198,13 @@ impl U32 {
         self.binary(Binary::MulHigh, other.source())
     }
 
+    /// The low and the high half of the 64-bit product.
+    pub fn mul_wide(self, other: impl Value<u32>) -> [Self; 2] {
+        let (low, high) = (Self::undefined(), Self::undefined());
+        emit(Op::MulWide { low: low.0, high: high.0, a: self.source(), b: other.source() });
+        [low, high]
+    }
+
     /// The number of bits that are set.
     pub fn count_ones(self) -> Self {
         self.unary(Unary::CountOnes)

@@ -1,6 +1,6 @@
 //! Queues of shared-memory buffers between warps. A ring owns its barriers and their phases.
 
-use crate::{Barrier, I32, Shared, SharedMemory, elect, lane, var, when};
+use crate::{Barrier, I32, Shared, SharedMemory, elect, lane, sync_warp, var, when};
 
 /// Slots that one thread fills and several warps read, in order.
 #[derive(Clone, Copy)]
@@ -21,15 +21,24 @@ impl Ring {
 
     /// The first of `count` like rings; [`Ring::nth`] gives the others.
     pub fn several(shared: &mut SharedMemory, count: u32, slots: u32, slot_bytes: u32, reading_warps: u32) -> Self {
-        let all_slots = count * slots;
-        Self {
-            data: shared.reserve(all_slots * slot_bytes),
-            full: shared.barriers(&vec![1; all_slots as usize]),
-            empty: shared.barriers(&vec![reading_warps; all_slots as usize]),
-            slots: slots as i32,
-            slot_bytes: slot_bytes as i32,
-            cluster: 1,
-        }
+        Self::reserve(shared, count, slots, slot_bytes, [1, reading_warps])
+    }
+
+    /// A ring whose slots are filled by `writing_warps` together, each of which calls [`Vacant::hand_over`].
+    pub fn written_by(
+        writing_warps: u32,
+        shared: &mut SharedMemory,
+        slots: u32,
+        slot_bytes: u32,
+        reading_warps: u32,
+    ) -> Self {
+        Self::reserve(shared, 1, slots, slot_bytes, [writing_warps, reading_warps])
+    }
+
+    fn reserve(shared: &mut SharedMemory, count: u32, slots: u32, slot_bytes: u32, arrivals: [u32; 2]) -> Self {
+        let [full, empty] = arrivals.map(|each| shared.barriers(&vec![each; (count * slots) as usize]));
+        let data = shared.reserve(count * slots * slot_bytes);
+        Self { data, full, empty, slots: slots as i32, slot_bytes: slot_bytes as i32, cluster: 1 }
     }
 
     /// A ring that the CTAs of a cluster fill together, so that a slot is free only when it is free in all of them.
@@ -64,8 +73,15 @@ struct Cursor {
 impl Cursor {
     /// Waits on the current slot's entry of `ready` and moves on. Returns the slot's data and its entry of `done`.
     fn next(&self, ready: Barrier, done: Barrier) -> (Shared, Barrier) {
-        let Ring { slots, slot_bytes, data, .. } = self.ring;
-        let (slot, parity) = if slots.count_ones() == 1 {
+        let (slot, parity) = self.advance();
+        ready.nth(slot).wait(parity);
+        (self.ring.data.plus(slot * self.ring.slot_bytes), done.nth(slot))
+    }
+
+    /// Moves on, and returns the slot and the parity that were current.
+    fn advance(&self) -> (I32, I32) {
+        let slots = self.ring.slots;
+        if slots.count_ones() == 1 {
             // Here `slot` counts on past the end, and its upper bits give the lap.
             let current = (self.slot & (slots - 1), ((self.slot >> slots.ilog2() as i32) ^ self.parity) & 1);
             self.slot.set(self.slot + 1);
@@ -75,9 +91,7 @@ impl Cursor {
             self.parity.set(self.parity ^ wraps.select(1, 0));
             self.slot.set(wraps.select(0, self.slot + 1));
             current
-        };
-        ready.nth(slot).wait(parity);
-        (data.plus(slot * slot_bytes), done.nth(slot))
+        }
     }
 }
 
@@ -101,6 +115,14 @@ pub struct Vacant {
     pub full: Barrier,
 }
 
+impl Vacant {
+    /// Says that the whole warp, all of which calls this, has written its part.
+    pub fn hand_over(self) {
+        sync_warp();
+        when(elect(), || self.full.arrive());
+    }
+}
+
 /// The end of a ring that reads slots.
 pub struct Receiver(Cursor);
 
@@ -109,6 +131,11 @@ impl Receiver {
     pub fn wait(&self) -> Filled {
         let (data, empty) = self.0.next(self.0.ring.full, self.0.ring.empty);
         Filled { data, empty, cluster: self.0.ring.cluster }
+    }
+
+    /// Passes over a slot that other warps read.
+    pub fn skip(&self) {
+        self.0.advance();
     }
 }
 

@@ -1,9 +1,12 @@
 //! Matrices in shared memory and in registers.
 
+use std::marker::PhantomData;
+use std::ops::Range;
+
 use crate::device::Swizzle;
 use crate::ir::{Half, Op};
 use crate::record::emit;
-use crate::{F32, I32, Reg, Shared, U32, lane, var};
+use crate::{F32, I32, Pred, Reg, Shared, U32, lane, publish_shared, var};
 
 /// The layout of a matrix of 16-bit elements in shared memory: panels of columns, one after another, each as wide as
 /// the swizzle.
@@ -45,7 +48,7 @@ impl TileShape {
 
     /// The matrix of this shape that starts at `start`.
     pub fn at(self, start: &Shared) -> SharedTile<'_> {
-        SharedTile { start, shape: self }
+        SharedTile { start: *start, shape: self, lease: PhantomData }
     }
 
     /// The offset of row 0's element in `column`, before swizzling.
@@ -57,11 +60,24 @@ impl TileShape {
 /// A matrix in shared memory.
 #[derive(Clone, Copy)]
 pub struct SharedTile<'a> {
-    pub(crate) start: &'a Shared,
+    pub(crate) start: Shared,
     pub(crate) shape: TileShape,
+    /// Keeps the slot that holds the matrix from being released.
+    lease: PhantomData<&'a Shared>,
 }
 
 impl SharedTile<'_> {
+    /// The rows from `first` on, which is a multiple of 8, as the left operand of a product.
+    pub fn rows_from(self, first: I32) -> Self {
+        Self { start: self.start.plus(first * self.shape.row_bytes() as i32), ..self }
+    }
+
+    /// These columns, the first of which starts a panel.
+    pub fn columns(self, columns: Range<u32>) -> Self {
+        let start = self.start.plus(self.shape.column_offset(columns.start) as i32);
+        Self { start, shape: TileShape { columns: columns.len() as u32, ..self.shape }, ..self }
+    }
+
     /// The 16 bytes that this lane names when a warp moves the 16×16 block at `first_row` and `column`.
     fn block_address(self, first_row: I32, column: u32) -> Shared {
         let (lane, shape) = (lane(), self.shape);
@@ -89,7 +105,7 @@ impl SharedTile<'_> {
             let to = self.block_address(first_row, column).address();
             emit(Op::StoreMatrix { to, values: block.iter().map(|pair| pair.0).collect() });
         }
-        emit(Op::FenceAsyncProxy);
+        publish_shared();
     }
 }
 
@@ -174,6 +190,29 @@ impl Accumulator {
         })
     }
 
+    /// The thread's element of `row` that has this index.
+    pub fn get(&self, row: usize, index: usize) -> F32 {
+        self.0[index / 2 * 4 + row * 2 + index % 2]
+    }
+
+    /// Writes the warp's matrix as it lies in registers, 64 bytes a column, to be added to others of its shape.
+    pub fn dump(&self, to: Shared) {
+        self.vectors(to).for_each(|(at, values)| at.store_all(values));
+        publish_shared();
+    }
+
+    /// Adds a matrix that [`Accumulator::dump`] wrote.
+    pub fn add_dumped(&self, from: Shared) {
+        for (at, values) in self.vectors(from) {
+            values.iter().zip(at.load_all::<f32, 4>()).for_each(|(&sum, term)| sum.set(sum + term));
+        }
+    }
+
+    fn vectors(&self, start: Shared) -> impl Iterator<Item = (Shared, &[F32])> {
+        let first = start.plus(lane() * 16);
+        (0..).step_by(32 * 16).map(move |offset| first.plus(offset)).zip(self.0.chunks(4))
+    }
+
     /// The matrix rounded to 16 bits.
     pub fn round(&self, to: Half) -> Fragments {
         Fragments(self.0.as_chunks().0.iter().map(|&pair| U32::pack(to, pair)).collect())
@@ -202,6 +241,15 @@ impl Fragments {
     /// Overwrites the matrix.
     pub fn set(&self, other: &Self) {
         self.0.iter().zip(&other.0).for_each(|(pair, &value)| pair.set(value));
+    }
+
+    /// Zeroes the elements for which `keep(row, index)`, as in [`Accumulator::map`], is false.
+    pub fn retain(&self, mut keep: impl FnMut(usize, usize) -> Pred) {
+        for (i, &pair) in self.0.iter().enumerate() {
+            for (half, others) in [0xFFFF_0000, 0xFFFF].into_iter().enumerate() {
+                pair.set(keep(i % 2, i / 2 * 2 + half).select(pair, pair & others));
+            }
+        }
     }
 
     /// The matrix in single precision.

@@ -1,8 +1,8 @@
-//! Bulk copies between tensors in global memory and tiles in shared memory.
+//! Bulk copies between global and shared memory: tiles of tensors, and plain runs of bytes.
 
 use crate::ir::{Op, Source};
 use crate::record::emit;
-use crate::{Barrier, I32, SharedTile, TileShape, U64, Value};
+use crate::{Barrier, Global, I32, Shared, SharedTile, TileShape, U64, Value};
 
 /// A kernel's tensor map, whose box is one panel wide. One thread issues each copy.
 ///
@@ -47,6 +47,16 @@ fn panels(shape: TileShape, first_column: u32, at: [I32; 4]) -> impl Iterator<It
     })
 }
 
+/// Starts copying `bytes`, which `done` counts. The addresses and the size are multiples of 16.
+pub fn load_bulk(to: Shared, from: Global, bytes: u32, done: Barrier) {
+    emit(Op::BulkLoad { to: to.address(), from: from.address(), bytes, barrier: done.0.address() });
+}
+
+/// Starts copying `bytes` or, if `add`, adding them as floats; [`commit_stores`] must follow.
+pub fn store_bulk(to: Global, from: Shared, bytes: u32, add: bool) {
+    emit(Op::BulkStore { to: to.address(), from: from.address(), bytes, add });
+}
+
 /// Closes the group of stores that this thread has started.
 pub fn commit_stores() {
     emit(Op::BulkCommit);
@@ -54,5 +64,15 @@ pub fn commit_stores() {
 
 /// Waits until this thread's committed stores have read their tiles.
 pub fn await_store_sources() {
-    emit(Op::BulkWaitRead { pending: 0 });
+    emit(Op::BulkWait { sources_only: true });
+}
+
+/// Waits until this thread's committed stores have reached memory.
+pub fn await_stores() {
+    emit(Op::BulkWait { sources_only: false });
+}
+
+/// Makes the thread's writes to shared memory visible to the copy engine and the tensor cores.
+pub fn publish_shared() {
+    emit(Op::FenceAsyncProxy);
 }

@@ -114,6 +114,7 @@ fn deadlock<'a>(program: &Program, cluster: &Cluster, blocked: impl Iterator<Ite
                 let barrier = &cta.named_barriers[id];
                 format!("named barrier {id}, which has {} of {} warps", barrier.present(), barrier.quorum)
             }
+            Obstacle::Counter { count, least } => format!("a counter to rise from {count} to {least}"),
             Obstacle::ClusterBarrier => "the cluster's barrier".into(),
             Obstacle::Registers(count) => format!("{count} registers a thread, more than other warps have given up"),
         };

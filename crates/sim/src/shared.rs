@@ -22,9 +22,9 @@ pub fn swizzled(address: u32, swizzle: Swizzle) -> u32 {
 pub enum Use {
     Read,
     Write,
-    /// By `wgmma` or TMA, which expect this layout.
-    AsyncRead(Swizzle),
-    AsyncWrite(Swizzle),
+    /// By `wgmma` or TMA, which expect this layout, or plain bytes.
+    AsyncRead(Option<Swizzle>),
+    AsyncWrite(Option<Swizzle>),
     BarrierInit,
 }
 

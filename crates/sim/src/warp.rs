@@ -41,6 +41,7 @@ impl Groups {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Obstacle {
     Mbarrier { address: u32, parity: u32 },
+    Counter { count: u32, least: u32 },
     NamedBarrier(usize),
     ClusterBarrier,
     Registers(u32),

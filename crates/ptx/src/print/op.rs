@@ -65,7 +65,8 @@ impl Printer<'_> {
     }
 
     pub(super) fn op(&mut self, op: &Op) -> String {
-        let retry = matches!(op, Op::BarrierWait { .. }).then(|| self.label()).unwrap_or_default();
+        let retry =
+            matches!(op, Op::BarrierWait { .. } | Op::CounterWait { .. }).then(|| self.label()).unwrap_or_default();
         let reg = |register: &Register| self.name(*register);
         let regs = |registers: &[Register]| list(registers.iter().map(reg));
         let typed = |source: &Source, ty: &Type| self.source(*source, *ty);
@@ -90,6 +91,10 @@ impl Printer<'_> {
             Op::Unary { op, ty, dst, a } => format!("{} {}, {};", unary(*op, *ty), reg(dst), typed(a, ty)),
             Op::Binary { op, ty, dst, a, b } => {
                 format!("{} {}, {}, {};", binary(*op, *ty), reg(dst), typed(a, ty), typed(b, ty))
+            }
+            Op::MulWide { low, high, a, b } => {
+                let [a, b] = [a, b].map(|factor| typed(factor, &Type::U32));
+                format!("{{ .reg .b64 wide; mul.wide.u32 wide, {a}, {b}; mov.b64 {}, wide; }}", regs(&[*low, *high]))
             }
             Op::Fma { dst, a, b, c } => format!("fma.rn.f32 {}, {}, {}, {};", reg(dst), float(a), float(b), float(c)),
             Op::Compare { how, ty, dst, a, b } => {
@@ -124,6 +129,15 @@ impl Printer<'_> {
             }
             Op::AtomicAdd { dst, at: address, value } => {
                 format!("atom.relaxed.gpu.global.add.u32 {}, {}, {};", reg(dst), at(address), int(value))
+            }
+            Op::CounterWait { at: address, least } => format!(
+                "{{ .reg .b32 count; .reg .pred short; {retry}: ld.acquire.gpu.global.u32 count, {}; \
+                 setp.lt.u32 short, count, {}; @short bra {retry}; }} fence.proxy.async.global;",
+                at(address),
+                int(least)
+            ),
+            Op::CounterRaise { at: address } => {
+                format!("fence.proxy.async.global; red.release.gpu.global.add.u32 {}, 1;", at(address))
             }
             Op::StoreMatrix { to, values } => {
                 format!("stmatrix.sync.aligned.m8n8.x{}.shared.b16 {}, {};", values.len(), at(to), regs(values))
@@ -189,12 +203,24 @@ impl Printer<'_> {
                 format!("cp.async.bulk.prefetch.tensor.5d.L2.global {};", tensor(map, at))
             }
             Op::TensorMapPrefetch { map } => format!("prefetch.tensormap [{}];", reg(map)),
+            Op::BulkLoad { to, from, bytes, barrier } => {
+                let name = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes";
+                format!("{name} {}, {}, {bytes}, {};", at(to), at(from), at(barrier))
+            }
+            Op::BulkStore { to, from, bytes, add } => {
+                let (verb, operation) = if *add { ("cp.reduce", ".add.f32") } else { ("cp", "") };
+                format!("{verb}.async.bulk.global.shared::cta.bulk_group{operation} {}, {}, {bytes};", at(to), at(from))
+            }
             Op::BulkCommit => "cp.async.bulk.commit_group;".into(),
-            Op::BulkWaitRead { pending } => format!("cp.async.bulk.wait_group.read {pending};"),
+            Op::BulkWait { sources_only } => {
+                format!("cp.async.bulk.wait_group{} 0;", if *sources_only { ".read" } else { "" })
+            }
 
             Op::Wgmma { ty, accumulator, a, b, b_transposed, accumulate } => {
                 let (a, a_transposed) = match a {
-                    Lhs::Shared(descriptor) => (reg(descriptor), "0, "),
+                    Lhs::Shared { descriptor, transposed } => {
+                        (reg(descriptor), if *transposed { "1, " } else { "0, " })
+                    }
                     Lhs::Registers(registers) => (regs(registers), ""),
                 };
                 format!(

@@ -168,6 +168,11 @@ impl Executor<'_> {
         self.zip(dst, low, high, |low, high| u32::from(narrow(to, high)) << 16 | u32::from(narrow(to, low)))
     }
 
+    pub(super) fn mul_wide(&mut self, low: Register, high: Register, a: Source, b: Source) -> Result {
+        self.zip(low, a, b, u32::wrapping_mul)?;
+        self.zip(high, a, b, |a: u32, b: u32| ((u64::from(a) * u64::from(b)) >> 32) as u32)
+    }
+
     pub(super) fn join(&mut self, dst: Register, low: Source, high: Source) -> Result {
         self.zip(dst, low, high, |low: u32, high: u32| u64::from(high) << 32 | u64::from(low))
     }

@@ -2,11 +2,12 @@
 
 use rapt_ptx::ir::{Address, Register, Source, Space};
 
-use super::Executor;
+use super::{Executor, Progress};
 use crate::fault::{Result, ensure, fault};
 use crate::global::Writer;
 use crate::lanes::{self, Lanes, WARP, lanewise};
 use crate::shared::{Access, CHUNK, Use};
+use crate::warp::Obstacle;
 
 /// The bytes of one thread's access.
 type Bytes = [u8; CHUNK as usize];
@@ -23,7 +24,7 @@ impl Executor<'_> {
         })
     }
 
-    fn addresses(&self, space: Space, address: Address, size: u32) -> Result<Lanes<u64>> {
+    pub(super) fn addresses(&self, space: Space, address: Address, size: u32) -> Result<Lanes<u64>> {
         ensure!(size.is_power_of_two() && size <= CHUNK, Invalid, "an access of {size} bytes");
         if space == Space::Shared {
             return Ok(self.shared_addresses(address, size)?.map(u64::from));
@@ -80,6 +81,24 @@ impl Executor<'_> {
     }
 
     pub(super) fn atomic_add(&mut self, dst: Register, at: Address, value: Source) -> Result {
+        let old = self.add_to_counters(at, value)?;
+        self.write(dst, &old)
+    }
+
+    pub(super) fn counter_raise(&mut self, at: Address) -> Result<Progress> {
+        self.add_to_counters(at, Source::Constant(1)).map(|_| Progress::Pause)
+    }
+
+    pub(super) fn counter_wait(&mut self, at: Address, least: Source) -> Result<Progress> {
+        let (counts, least) = (self.add_to_counters(at, Source::Constant(0))?, self.read::<u32>(least)?);
+        Ok(match lanes::each(self.warp.control.active).find(|&lane| counts[lane] < least[lane]) {
+            Some(lane) => Progress::Blocked(Obstacle::Counter { count: counts[lane], least: least[lane] }),
+            None => Progress::Pause,
+        })
+    }
+
+    /// Returns what they held before.
+    fn add_to_counters(&mut self, at: Address, value: Source) -> Result<Lanes<u32>> {
         let (addresses, values) = (self.addresses(Space::Global, at, 4)?, self.read::<u32>(value)?);
         let mut old = [[0; 4]; WARP];
         self.each_lane(|this, lane| {
@@ -87,7 +106,7 @@ impl Executor<'_> {
             let sum = u32::from_le_bytes(old[lane]).wrapping_add(values[lane]);
             this.global.write(addresses[lane], &sum.to_le_bytes(), Writer::ORDERED)
         })?;
-        self.write(dst, &old.map(u32::from_le_bytes))
+        Ok(old.map(u32::from_le_bytes))
     }
 
     /// The address of each row of `count` 8 × 8 matrices, eight lanes to a matrix.

@@ -86,6 +86,7 @@ impl Executor<'_> {
             Op::Parameter { dst, index } => self.parameter(dst, index),
             Op::Unary { op, ty, dst, a } => self.unary(op, ty, dst, a),
             Op::Binary { op, ty, dst, a, b } => self.binary(op, ty, dst, a, b),
+            Op::MulWide { low, high, a, b } => self.mul_wide(low, high, a, b),
             Op::Fma { dst, a, b, c } => self.fma(dst, a, b, c),
             Op::Compare { how, ty, dst, a, b } => self.compare(how, ty, dst, a, b),
             Op::Select { ty, dst, condition, yes, no } => self.select(ty, dst, condition, yes, no),
@@ -96,6 +97,8 @@ impl Executor<'_> {
             Op::Load { space, bytes, ref dst, from } => self.load(space, bytes, dst, from),
             Op::Store { space, bytes, to, ref values } => self.store(space, bytes, to, values),
             Op::AtomicAdd { dst, at, value } => self.atomic_add(dst, at, value),
+            Op::CounterWait { at, least } => return self.counter_wait(at, least),
+            Op::CounterRaise { at } => return self.counter_raise(at),
             Op::StoreMatrix { to, ref values } => self.store_matrix(to, values),
             Op::LoadMatrix { ref dst, from } => self.load_matrix(dst, from),
 
@@ -116,8 +119,10 @@ impl Executor<'_> {
             Op::TensorLoad { to, map, ref at, barrier, multicast } => self.tensor_load(to, map, at, barrier, multicast),
             Op::TensorStore { map, ref at, from } => self.tensor_store(map, at, from),
             Op::TensorPrefetch { map, .. } | Op::TensorMapPrefetch { map } => self.tensor_hint(map),
+            Op::BulkLoad { to, from, bytes, barrier } => self.bulk_load(to, from, bytes, barrier),
+            Op::BulkStore { to, from, bytes, add } => self.bulk_store(to, from, bytes, add),
             Op::BulkCommit => self.bulk_commit(),
-            Op::BulkWaitRead { pending } => self.bulk_wait(pending),
+            Op::BulkWait { .. } => self.bulk_wait(),
 
             Op::Wgmma { ty, ref accumulator, ref a, b, b_transposed, accumulate } => {
                 self.wgmma(ty, accumulator, a, b, b_transposed, accumulate)

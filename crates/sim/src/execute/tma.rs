@@ -1,13 +1,14 @@
-//! Tensor copies. Their bytes move at once, and the race checks treat them as in flight until they are waited for.
+//! Tensor and bulk copies. Their bytes move at once, and the race checks treat them as in flight until they are waited for.
 
 use rapt_ptx::device::{Argument, Swizzle, TensorMap};
-use rapt_ptx::ir::{Address, Register, Source};
+use rapt_ptx::ir::{Address, Register, Source, Space};
 
 use super::Executor;
 use super::sync::MBARRIER_BYTES;
 use crate::clock::Event;
 use crate::cluster::Load;
 use crate::fault::{Result, ensure, fault};
+use crate::global::Writer;
 use crate::lanes;
 use crate::shared::{Access, CHUNK, Use, swizzled};
 use crate::tensor_map::{Coordinates, Row, rows};
@@ -20,6 +21,11 @@ const PARAMETER_SPACE: u64 = 0x6000_0000_0000;
 /// The generic address of the tensor map that is parameter `index`.
 pub(super) fn map_address(index: usize) -> u64 {
     PARAMETER_SPACE + index as u64 * MAP_BYTES
+}
+
+fn chunk_offsets(bytes: u32) -> Result<impl Iterator<Item = u32>> {
+    ensure!(bytes.is_multiple_of(CHUNK), Misaligned, "a copy of {bytes} bytes, not a multiple of {CHUNK}");
+    Ok((0..bytes).step_by(CHUNK as usize))
 }
 
 /// One thread's copy.
@@ -84,10 +90,9 @@ impl Executor<'_> {
     }
 
     fn load_tile(&mut self, transfer: &Transfer, rank: usize, barrier: u32) -> Result {
+        let event = self.start_load(rank, barrier)?;
         let (cta, clock, swizzle) = (self.cluster.cta(rank)?, &self.warp.clock, transfer.map.swizzle);
-        // Nobody can have seen the write until it lands and gets its real time.
-        let event = Event { agent: cta.mbarrier(barrier, clock)?.agent, time: u32::MAX, ..self.warp.now() };
-        let access = Access { how: Use::AsyncWrite(swizzle), event, clock };
+        let access = Access { how: Use::AsyncWrite(Some(swizzle)), event, clock };
         let mut end = transfer.shared;
         for (row, start) in transfer.rows() {
             let mut bytes = [0; LONGEST_ROW];
@@ -108,10 +113,8 @@ impl Executor<'_> {
     }
 
     fn store_tile(&mut self, transfer: &Transfer, lane: usize) -> Result {
-        let (place, instruction, swizzle) = (self.warp.place, self.warp.now().instruction, transfer.map.swizzle);
-        let name = || format!("a TMA store of {place} lane {lane}");
-        let groups = self.warp.stores[lane].get_or_insert_with(|| Groups::new(self.cluster.agents.add(name())));
-        let access = Access { how: Use::AsyncRead(swizzle), event: groups.issue(instruction), clock: &self.warp.clock };
+        let (place, swizzle, event) = (self.warp.place, transfer.map.swizzle, self.start_store(lane));
+        let access = Access { how: Use::AsyncRead(Some(swizzle)), event, clock: &self.warp.clock };
         let (shared, writer) = (&mut self.cluster.ctas[place.rank].shared, self.global.writer(place.cta));
         for (row, start) in transfer.rows().filter(|(row, _)| !row.inside.is_empty()) {
             let mut bytes = [0; LONGEST_ROW];
@@ -125,6 +128,56 @@ impl Executor<'_> {
         Ok(())
     }
 
+    pub(super) fn bulk_load(&mut self, to: Address, from: Address, bytes: u32, barrier: Address) -> Result {
+        let (to, from) = (self.shared_addresses(to, CHUNK)?, self.addresses(Space::Global, from, CHUNK)?);
+        let (barriers, rank) = (self.shared_addresses(barrier, MBARRIER_BYTES)?, self.warp.place.rank);
+        self.each_lane(|this, lane| {
+            let (barrier, addresses) = (barriers[lane], to[lane]..to[lane] + bytes);
+            let event = this.start_load(rank, barrier)?;
+            let access = Access { how: Use::AsyncWrite(None), event, clock: &this.warp.clock };
+            for offset in chunk_offsets(bytes)? {
+                let chunk = this.cluster.ctas[rank].shared.touch(to[lane] + offset, CHUNK, &access)?;
+                this.global.read(from[lane] + u64::from(offset), chunk)?;
+            }
+            this.cluster.loads.push(Load { rank, addresses, barrier, event });
+            Ok(())
+        })
+    }
+
+    pub(super) fn bulk_store(&mut self, to: Address, from: Address, bytes: u32, add: bool) -> Result {
+        let (to, from) = (self.addresses(Space::Global, to, CHUNK)?, self.shared_addresses(from, CHUNK)?);
+        let place = self.warp.place;
+        let writer = if add { Writer::ORDERED } else { self.global.writer(place.cta) };
+        self.each_lane(|this, lane| {
+            let event = this.start_store(lane);
+            let access = Access { how: Use::AsyncRead(None), event, clock: &this.warp.clock };
+            for offset in chunk_offsets(bytes)? {
+                let (address, mut sums) = (to[lane] + u64::from(offset), [[0; 4]; CHUNK as usize / 4]);
+                let chunk = this.cluster.ctas[place.rank].shared.touch(from[lane] + offset, CHUNK, &access)?;
+                if add {
+                    this.global.read(address, sums.as_flattened_mut())?;
+                    for (sum, &term) in sums.iter_mut().zip(chunk.as_chunks().0) {
+                        *sum = (f32::from_le_bytes(*sum) + f32::from_le_bytes(term)).to_le_bytes();
+                    }
+                }
+                this.global.write(address, if add { sums.as_flattened() } else { chunk }, writer)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Nobody can have seen a load's write until it lands and gets its real time.
+    fn start_load(&mut self, rank: usize, barrier: u32) -> Result<Event> {
+        let agent = self.cluster.cta(rank)?.mbarrier(barrier, &self.warp.clock)?.agent;
+        Ok(Event { agent, time: u32::MAX, ..self.warp.now() })
+    }
+
+    fn start_store(&mut self, lane: usize) -> Event {
+        let (place, instruction) = (self.warp.place, self.warp.now().instruction);
+        let name = || format!("a TMA store of {place} lane {lane}");
+        self.warp.stores[lane].get_or_insert_with(|| Groups::new(self.cluster.agents.add(name()))).issue(instruction)
+    }
+
     pub(super) fn bulk_commit(&mut self) -> Result {
         self.each_lane(|this, lane| {
             this.warp.stores[lane].iter_mut().for_each(Groups::commit);
@@ -132,9 +185,9 @@ impl Executor<'_> {
         })
     }
 
-    pub(super) fn bulk_wait(&mut self, pending: u32) -> Result {
+    pub(super) fn bulk_wait(&mut self) -> Result {
         for groups in lanes::each(self.warp.control.active).filter_map(|lane| self.warp.stores[lane]) {
-            groups.wait(pending, &mut self.warp.clock);
+            groups.wait(0, &mut self.warp.clock);
         }
         Ok(())
     }

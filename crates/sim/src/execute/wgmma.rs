@@ -49,7 +49,7 @@ impl Descriptor {
     }
 
     fn read_core(&self, start: u32, format: Half, shared: &mut Shared, event: Event, clock: &Clock) -> Result<Core> {
-        let access = Access { how: Use::AsyncRead(self.swizzle), event, clock };
+        let access = Access { how: Use::AsyncRead(Some(self.swizzle)), event, clock };
         let mut bytes = [[0; CHUNK as usize]; 8];
         for (row, bytes) in (0..).zip(&mut bytes) {
             let address = swizzled(start + row * self.swizzle as u32, self.swizzle);
@@ -72,7 +72,7 @@ impl Executor<'_> {
         let width = 2 * accumulator.len();
         ensure!(width.is_multiple_of(8) && (8..=256).contains(&width), Invalid, "a wgmma of {width} columns");
         let a_bits = match *a {
-            Lhs::Shared(register) => self.read_uniform(Source::Register(register))?,
+            Lhs::Shared { descriptor: register, .. } => self.read_uniform(Source::Register(register))?,
             Lhs::Registers(_) => 0,
         };
         let b_bits = self.read_uniform(Source::Register(b))?;
@@ -89,9 +89,11 @@ impl Executor<'_> {
                     let words = registers.lend_operand(fragments[index], event.time)?;
                     widen_core(format, lanewise(|lane| words[lane].to_le_bytes()).as_flattened())
                 }
-                Lhs::Shared(_) => {
+                Lhs::Shared { transposed, .. } => {
                     let (a, m) = (Descriptor::decode(a_bits)?, self.warp.place.index % WARPGROUP * 2 + index % 2);
-                    a.read_core(a.core_address(m as u32, index as u32 / 2, false), format, shared, event, clock)?
+                    let start = a.core_address(m as u32, index as u32 / 2, *transposed);
+                    let core = a.read_core(start, format, shared, event, clock)?;
+                    if *transposed { transpose(&core) } else { core }
                 }
             };
         }

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 use rapt_ptx::device::{Device, DeviceError, Swizzle, TensorMap};
-use rapt_ptx::ir::{Half, Op, Source, Statement};
+use rapt_ptx::ir::{Binary, Half, Op, Source, Statement};
 use rapt_ptx::*;
 use rapt_sim::Simulator;
 
@@ -241,7 +241,7 @@ fn a_missing_barrier_after_initialisation() {
 
 #[test]
 fn a_missing_wait_for_a_store() {
-    let wait = |op: &Op| matches!(op, Op::BulkWaitRead { .. });
+    let wait = |op: &Op| matches!(op, Op::BulkWait { .. });
     PRODUCT.assert_omission_reports(wait, 0, &["race", "StoreMatrix", "after a TMA store"]);
 }
 
@@ -291,7 +291,7 @@ fn a_cta_that_exits_before_its_peer_is_done_with_it() {
 #[test]
 fn a_descriptor_with_the_wrong_swizzle() {
     let edit = |op: &mut Op| {
-        if let Op::Join { high: Source::Constant(bits), .. } = op {
+        if let Op::Binary { op: Binary::Or, b: Source::Constant(bits), .. } = op {
             *bits ^= 3 << 30;
         }
         true

@@ -60,8 +60,8 @@ impl Tiling {
             && self.narrow_keys < self.block_keys
             && self.narrow_keys.is_multiple_of(16)
             && (self.consumers > 1 || !self.takes_turns)
-            && (1..=8).contains(&self.stages)
-            && (1..=4).contains(&self.q_slots)
+            && (1..=4).contains(&self.stages)
+            && (1..=2).contains(&self.q_slots)
             && (self.cluster == 1 || self.cluster == 2 && structure.is_dense())
             && (self.staged_panels == 0 || structure.can_stage_out())
             && self.shared_bytes(structure) <= SHARED_LIMIT
