@@ -160,6 +160,7 @@ impl<T> Default for Operands<T> {
 impl<T> Index<Operand> for Operands<T> {
     type Output = T;
 
+    #[inline]
     fn index(&self, operand: Operand) -> &T {
         self.get(operand).unwrap_or_else(|| panic!("the call has no {}", operand.name()))
     }

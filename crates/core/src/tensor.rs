@@ -89,6 +89,7 @@ pub struct View {
 
 impl View {
     /// How many elements past the first one the element at `index` lies.
+    #[inline]
     pub fn offset(&self, index: [usize; 4]) -> isize {
         index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum()
     }

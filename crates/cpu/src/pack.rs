@@ -19,10 +19,7 @@ pub(crate) fn keys<I: Isa, E: Element>(isa: I, keys: Matrix<E>, packed: &mut Gri
                     keys.prefetch(isa, key);
                 }
                 for index in 0..keys.width().div_ceil(I::LANES * I::PER_WORD) {
-                    let mut square = [Zeroable::zeroed(); MAX_LANES];
-                    for (key, words) in square[..I::LANES].iter_mut().enumerate() {
-                        *words = keys.row(first + key).words(isa, index);
-                    }
+                    let square = keys.square(isa, first, index);
                     for (word, &vector) in transpose(isa, square)[..I::LANES].iter().enumerate() {
                         packed[index * I::LANES + word][column] = vector;
                     }

@@ -40,6 +40,7 @@ impl<I: Isa, E: Element, const IN_PLACE: bool, const TRANSPOSED: bool> Product<'
         let (height, words) =
             if TRANSPOSED { (self.right.height(), self.rows) } else { (self.rows, self.right.height()) };
         assert!(height * self.left.stride <= self.left.vectors.len() && words <= self.left.stride * I::LANES);
+        assert!(self.rows * self.out.stride <= self.out.vectors.len() && self.right.vectors() <= self.out.stride);
         isa.enter(
             #[inline(always)]
             || {
@@ -100,16 +101,27 @@ impl<I: Isa, E: Element, const IN_PLACE: bool, const TRANSPOSED: bool> Product<'
                     }
                 }
             }
-            for (row, sums) in sums.iter().enumerate() {
-                let out = &mut self.out[top + row][column..][..WIDTH];
-                for index in 0..WIDTH {
-                    out[index] = match (steps.start, self.earlier) {
-                        (0, Earlier::Discarded) => sums[index],
-                        (0, Earlier::Scaled(carry)) => {
-                            isa.mul_add(out[index], isa.splat(carry[top + row]), sums[index])
+            let (first, stride) = (self.out.vectors.as_mut_ptr().wrapping_add(column), self.out.stride);
+            // SAFETY: `compute` checked that `out` has that many rows and vectors, and the tile lies within. Each row
+            // is borrowed only for its own turn of a loop.
+            let out = |row: usize| unsafe { &mut *first.add((top + row) * stride).cast::<[Vector<I>; WIDTH]>() };
+            // Choosing outside the loops lets them unroll, which keeps the sums in registers.
+            match if steps.start == 0 { self.earlier } else { Earlier::Kept } {
+                Earlier::Discarded => (0..HEIGHT).for_each(|row| *out(row) = sums[row]),
+                Earlier::Kept => {
+                    for (row, sums) in sums.into_iter().enumerate() {
+                        for (out, sum) in out(row).iter_mut().zip(sums) {
+                            *out = isa.simd().add_f32s(*out, sum);
                         }
-                        _ => isa.simd().add_f32s(out[index], sums[index]),
-                    };
+                    }
+                }
+                Earlier::Scaled(carries) => {
+                    let carries = &carries[top..top + HEIGHT];
+                    for (row, sums) in sums.into_iter().enumerate() {
+                        for (out, sum) in out(row).iter_mut().zip(sums) {
+                            *out = isa.mul_add(*out, isa.splat(carries[row]), sum);
+                        }
+                    }
                 }
             }
             if steps.end == right.height() {

@@ -8,10 +8,10 @@ use half::{bf16, f16};
 use rapt_core::{DType, View};
 
 use crate::grid::Grid;
-use crate::isa::{Isa, Vector, lanes, lanes_mut};
+use crate::isa::{Isa, MAX_LANES, Vector, lanes, lanes_mut};
 
 const CACHE_LINE: usize = 64;
-/// How far ahead keys and values are fetched. The hardware does not follow rows that lie pages apart.
+/// How far ahead rows are fetched. The hardware does not follow rows that lie pages apart.
 const PREFETCH_ROWS: usize = 16;
 
 /// A type of q, k, v or the output.
@@ -105,6 +105,15 @@ impl<'a> Tensor<'a> {
         Matrix { top: self.row([entry, head, tokens.start]), height: tokens.len(), step: self.view.strides[2] }
     }
 
+    /// Starts fetching the row a few tokens past `index`, which need not exist.
+    #[inline(always)]
+    pub fn prefetch(self, isa: impl Isa, [entry, head, token]: [usize; 3]) {
+        let bytes = self.view.dtype.bytes();
+        let offset = self.view.offset([entry, head, token + PREFETCH_ROWS, 0]).wrapping_mul(bytes as isize);
+        let first = (self.address as *mut u8).wrapping_offset(offset);
+        Row { first, width: 0, step: 1 }.prefetch(isa, 0..self.view.shape[3] * bytes);
+    }
+
     /// Reads a row that holds `E` or float32 into the first vectors of `floats`, with zeros past its end.
     #[inline(always)]
     pub fn load<I: Isa, E: Element>(self, isa: I, index: [usize; 3], floats: &mut [Vector<I>]) {
@@ -168,6 +177,27 @@ impl<T: Pod> Matrix<T> {
     #[inline(always)]
     pub fn prefetch(self, isa: impl Isa, index: usize) {
         self.row(index + PREFETCH_ROWS).prefetch(isa, 0..self.top.width);
+    }
+}
+
+impl<E: Element> Matrix<E> {
+    /// [`Row::words`] of as many rows from `first` on as a vector has lanes.
+    #[inline(always)]
+    pub fn square<I: Isa>(self, isa: I, first: usize, index: usize) -> [Vector<I>; MAX_LANES] {
+        let (mut square, width) = ([Zeroable::zeroed(); MAX_LANES], I::LANES * I::PER_WORD);
+        if first + I::LANES <= self.height && self.top.has_run(index * width..(index + 1) * width) {
+            // One check has covered every row, and a constant shape lets the compiler drop theirs.
+            for (row, words) in square[..I::LANES].iter_mut().enumerate() {
+                let start =
+                    self.top.first.wrapping_offset((first + row) as isize * self.step).wrapping_add(index * width);
+                *words = Row { first: start, width, step: 1 }.words(isa, 0);
+            }
+        } else {
+            for (row, words) in square[..I::LANES].iter_mut().enumerate() {
+                *words = self.row(first + row).words(isa, index);
+            }
+        }
+        square
     }
 }
 

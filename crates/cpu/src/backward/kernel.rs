@@ -10,7 +10,7 @@ use rapt_core::{Dropout, Operand, Operands, Problem};
 
 use super::bias::BiasSums;
 use super::rows::{self, Query};
-use super::schedule::{BAND_ROWS, pieces};
+use super::schedule::{band_rows, pieces};
 use crate::dropout::Dropper;
 use crate::grid::{Grid, Scratch};
 use crate::isa::{Isa, Vector};
@@ -125,12 +125,12 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
                     if targets.dq {
                         pack::values(isa, k, &mut work.key_rows);
                     }
-                    for band in pieces(0..tile.rows.len(), BAND_ROWS) {
+                    for band in pieces(0..tile.rows.len(), band_rows(tile.rows.len())) {
                         self.sweep_band(tile, band, &block, &mut work, targets);
                     }
                 }
                 for (row, query) in work.rows.iter().enumerate().filter(|_| targets.dq) {
-                    self.store(DQ, tile.index(query.position), &work.dq[row]);
+                    self.store(DQ, tile.index(query.position), if query.is_blind() { &[] } else { &work.dq[row] });
                 }
             },
         );
@@ -256,6 +256,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     fn store(&self, operand: Operand, index: [usize; 3], sums: &[Vector<I>]) {
         let isa = self.isa;
         let factor = isa.splat(if operand == DV { self.gain } else { self.problem.scale as f32 });
+        self.tensors[operand].prefetch(isa, index);
         self.tensors[operand].store::<I, E>(
             isa,
             index,
@@ -269,7 +270,8 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     #[inline(always)]
     fn load_tile<'s>(&self, tile: &Tile, keys: usize, scratch: &'s mut Scratch) -> Work<'s, Vector<I>> {
         let (height, key_vectors) = (tile.rows.len(), keys.div_ceil(I::LANES));
-        let spare_rows = if I::PAIRS { BAND_ROWS / 2 } else { 0 };
+        let band = band_rows(height);
+        let spare_rows = if I::PAIRS { band.div_ceil(2) } else { 0 };
         let [
             mut queries,
             mut douts,
@@ -291,8 +293,8 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             [self.words(K).next_multiple_of(I::LANES), key_vectors],
             [self.words(V).next_multiple_of(I::LANES), key_vectors],
             [keys.div_ceil(I::PER_WORD), self.vectors(K)],
-            [BAND_ROWS, key_vectors],
-            [BAND_ROWS, key_vectors],
+            [band, key_vectors],
+            [band, key_vectors],
             [self.problem.score.ops().len(), key_vectors],
             [1, Dropper::vectors::<I>(keys)],
             [spare_rows, key_vectors],

@@ -20,6 +20,13 @@ pub(super) struct Query {
     pub mean: f32,
 }
 
+impl Query {
+    /// Whether it saw no key.
+    pub fn is_blind(&self) -> bool {
+        self.stats[1].is_infinite()
+    }
+}
+
 /// Leaves each row's query and output gradient as words. `out` is room for one row of the output.
 #[inline(never)]
 pub(super) fn load<I: Isa, E: Element>(
@@ -36,19 +43,22 @@ pub(super) fn load<I: Isa, E: Element>(
         || {
             for (row, position) in tile.positions(0..tile.rows.len()).enumerate() {
                 let (index, dout) = (tile.index(position), &mut douts[row][..problem.v_width().div_ceil(I::LANES)]);
-                let stats @ [_, log_sum] = read_stats(tensors, index);
-                if log_sum.is_infinite() {
-                    // The row saw no key. Whatever it holds, even NaN, must not reach the other gradients.
+                for operand in [Q, DOut, Out] {
+                    tensors[operand].prefetch(isa, index);
+                }
+                let query = Query { position, stats: read_stats(tensors, index), mean: 0.0 };
+                if query.is_blind() {
+                    // Whatever the row holds, even NaN, must not reach the other gradients.
                     dout.fill(Zeroable::zeroed());
                     queries[row].fill(Zeroable::zeroed());
-                    rows.push(Query { position, stats: [0.0, f32::INFINITY], mean: 0.0 });
+                    rows.push(Query { stats: [0.0, f32::INFINITY], ..query });
                     continue;
                 }
                 tensors[Q].row::<E>(index).copy_words(isa, &mut queries[row]);
                 tensors[DOut].load::<I, E>(isa, index, dout);
                 tensors[Out].load::<I, E>(isa, index, out);
                 let dlse: f32 = tensors.get(DLse).map_or(0.0, |dlse| dlse.row(index).get(0));
-                rows.push(Query { position, stats, mean: dot(isa, dout, out) - dlse });
+                rows.push(Query { mean: dot(isa, dout, out) - dlse, ..query });
                 pack::words(isa, dout);
             }
         },

@@ -13,22 +13,27 @@ use crate::sequence::{self, Run, Sequence};
 use crate::tensor::Tensor;
 use crate::tile::Blocking;
 
-/// How many rows go through the products together. It is the depth of those that give dK and dV.
-pub(super) const BAND_ROWS: usize = 8 * TILE_ROWS;
+/// About how many rows go through the products together. It is the depth of those that give dK and dV.
+const BAND_ROWS: usize = 12 * TILE_ROWS;
 
 /// The products that a head takes in one task, and when its dQ is split from its dK and dV.
 const FUSED_PRODUCTS: usize = 5;
 const SPLIT_PRODUCTS: usize = 7;
 
-/// The largest tile that keeps its working memory in the second-level cache.
+/// Tiles are tall, since each one packs its keys three ways.
 pub(crate) fn blocking(problem: &Problem) -> Blocking {
-    const FLOATS_FOR_ROWS: usize = 1 << 15;
-    const FLOATS_FOR_KEYS: usize = 1 << 14;
+    const FLOATS_FOR_ROWS: usize = 1 << 18;
+    const FLOATS_FOR_KEYS: usize = 1 << 17;
     let width = (problem.qk_width() + problem.v_width()).max(1);
     Blocking {
-        rows: (FLOATS_FOR_ROWS / width / BAND_ROWS).clamp(2, 8) * BAND_ROWS,
-        keys: (FLOATS_FOR_KEYS / width / 64).clamp(1, 2) * 64,
+        rows: (FLOATS_FOR_ROWS / width / BAND_ROWS).clamp(1, 10) * BAND_ROWS,
+        keys: (FLOATS_FOR_KEYS / width / 64).clamp(1, 4) * 64,
     }
+}
+
+/// How many of a tile's rows go in each band. They are evened out, as a thin band costs nearly as much as a full one.
+pub(super) fn band_rows(rows: usize) -> usize {
+    rows.div_ceil(((rows + BAND_ROWS / 2) / BAND_ROWS).max(1)).next_multiple_of(TILE_ROWS)
 }
 
 /// Sequences are named by their places in [`Schedule::sequences`].
