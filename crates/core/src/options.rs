@@ -29,6 +29,8 @@ pub struct Options {
     pub align: Align,
     /// The probability that a weight is dropped. Anything but zero needs [`Operand::Seed`].
     pub dropout: f64,
+    /// Whether gradients must have the same bits in every run. Forward's results always do.
+    pub deterministic: bool,
 }
 
 impl Options {

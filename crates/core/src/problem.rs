@@ -53,6 +53,8 @@ pub struct Problem {
     pub score: ScoreProgram,
     /// What happens to the softmax's weights; absent if none is ever dropped. It implies a seed.
     pub dropout: Option<Dropout>,
+    /// Whether gradients must have the same bits in every run.
+    pub deterministic: bool,
 }
 
 impl Problem {

@@ -40,6 +40,7 @@ impl Problem {
             scale: scale(options.scale, views[Q].shape[3])?,
             score: ScoreProgram::new(specs.get(Bias).is_some(), specs.get(Mask).is_some()),
             dropout: call.dropout()?,
+            deterministic: options.deterministic,
             views,
         };
         call.check_derived_shapes()?;

@@ -40,6 +40,11 @@ impl Attention {
         Self(Options { dropout, ..self.0 })
     }
 
+    /// Requires gradients to have the same bits in every run. On the CPU they always do.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self(Options { deterministic, ..self.0 })
+    }
+
     /// Validates host tensors, and plans for any others with the same types, shapes and strides.
     ///
     /// The plan is of the backward pass if the tensors include gradients.

@@ -16,6 +16,8 @@ pub enum Arrangement {
     Fused,
     /// All heads share one head's memory.
     Expanded,
+    /// All elements share one.
+    Scalar,
     /// The first element comes this many after an aligned address.
     Offset(usize),
     /// Each row is followed by this many unused elements.
@@ -52,7 +54,7 @@ impl Buffer {
         for (depth, &axis) in order.iter().rev().enumerate() {
             let size = shape[axis].max(1);
             match (arrangement, axis, depth) {
-                (Arrangement::Expanded, 1, _) => continue,
+                (Arrangement::Expanded, 1, _) | (Arrangement::Scalar, ..) => continue,
                 (Arrangement::Fused, 2, _) => (offset, step) = (step, 3 * step),
                 (Arrangement::Offset(elements), _, 0) => offset = elements,
                 (Arrangement::PaddedRows(elements), _, 1) => step += elements,
@@ -68,6 +70,15 @@ impl Buffer {
         let view = View { dtype, shape, strides, aligned: false };
         let bytes = offset * dtype.bytes() + view.byte_range().end as usize;
         Self { view, axes: axes.to_vec(), offset, words: vec![u128::from_ne_bytes([FILL; 16]); bytes / 16 + 2] }
+    }
+
+    /// A blank tensor of the same shape.
+    pub fn like(&self, dtype: DType, arrangement: Arrangement) -> Self {
+        Self::new(dtype, self.view.shape, &self.axes, arrangement)
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.view.dtype
     }
 
     pub fn indices(&self) -> impl Iterator<Item = [usize; 4]> + use<> {

@@ -1,6 +1,6 @@
 //! The description of a test problem, from which its data follows.
 
-use rapt_attn::{DType, Options};
+use rapt_attn::{DType, Operand, Options};
 
 use crate::buffer::Arrangement;
 
@@ -27,6 +27,32 @@ pub struct Case {
     pub minor_arrangement: Arrangement,
     /// The standard deviation of q's and k's elements.
     pub amplitude: f64,
+    /// The backward pass that follows, if one does.
+    pub backward: Option<Backward>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Backward {
+    /// Those to compute. Each is arranged as its tensor is, unless that overlaps itself.
+    pub gradients: Vec<Operand>,
+    pub float32_gradients: bool,
+    pub dout: Arrangement,
+    pub dlse: bool,
+    /// Whether it gets the LSE in place of the statistics.
+    pub from_lse: bool,
+}
+
+impl Default for Backward {
+    /// All the gradients that a case can have, from the statistics.
+    fn default() -> Self {
+        Self {
+            gradients: vec![Operand::DQ, Operand::DK, Operand::DV, Operand::DBias],
+            float32_gradients: false,
+            dout: Arrangement::Contiguous,
+            dlse: true,
+            from_lse: false,
+        }
+    }
 }
 
 /// Amplitudes whose scores give flat weights, a few dominant keys, and numbers past float16's range.
@@ -88,11 +114,20 @@ impl Case {
             length_dtype: DType::I32,
             minor_arrangement: Arrangement::Contiguous,
             amplitude: NORMAL,
+            backward: None,
         }
     }
 
     pub fn causal(self) -> Self {
         Self { options: Options { causal: true, ..self.options }, ..self }
+    }
+
+    pub fn dropout(self, dropout: f64) -> Self {
+        Self { options: Options { dropout, ..self.options }, ..self }
+    }
+
+    pub fn trained(self) -> Self {
+        Self { backward: Some(Backward::default()), ..self }
     }
 
     pub fn heads(self, heads: usize, kv_heads: usize) -> Self {

@@ -6,14 +6,18 @@ use std::ops::Range;
 use fastrand::Rng;
 use rapt_attn::{DType, Layout, Operand, Tensors};
 
-use crate::buffer::Buffer;
-use crate::case::{Case, Form, Side, Table};
+use crate::buffer::{Arrangement, Buffer};
+use crate::case::{Backward, Case, Form, Side, Table};
 
 #[derive(Clone)]
 pub struct Data {
     pub inputs: HashMap<Operand, Buffer>,
     pub out: Buffer,
     pub lse: Option<Buffer>,
+    pub stats: Option<Buffer>,
+    /// dout, and any dlse.
+    pub incoming: HashMap<Operand, Buffer>,
+    pub gradients: HashMap<Operand, Buffer>,
     pub queries: Placement,
     pub keys: Placement,
 }
@@ -70,16 +74,53 @@ impl Data {
             }
         }
 
+        if case.options.dropout > 0.0 {
+            let mut seed = Buffer::new(DType::I64, [1; 4], &[], Arrangement::Contiguous);
+            seed.set([0; 4], rng.i64(..) as f64);
+            inputs.insert(Operand::Seed, seed);
+        }
+
         let out_dtype = if case.float32_out { DType::F32 } else { case.dtype };
-        let lse_axes = &[0, 1, 2][usize::from(queries.form != Form::Batched)..];
-        Self {
+        let per_row = |width| {
+            let axes = &[0, 1, 2, 3][usize::from(queries.form != Form::Batched)..2 + width];
+            Buffer::new(DType::F32, queries.shape(case.heads, width), axes, case.minor_arrangement)
+        };
+        let from_lse = case.backward.as_ref().map(|backward| backward.from_lse);
+        let dlse = per_row(1);
+        let mut data = Self {
             inputs,
             out: blank(&queries, out_dtype, case.heads, case.v_width, out),
-            lse: case
-                .lse
-                .then(|| Buffer::new(DType::F32, queries.shape(case.heads, 1), lse_axes, case.minor_arrangement)),
+            lse: (case.lse || from_lse == Some(true)).then(|| per_row(1)),
+            stats: (from_lse == Some(false)).then(|| per_row(2)),
+            incoming: HashMap::new(),
+            gradients: HashMap::new(),
             queries,
             keys,
+        };
+        if let Some(backward) = &case.backward {
+            data.add_gradients(case, backward, dlse, rng);
+        }
+        data
+    }
+
+    fn add_gradients(&mut self, case: &Case, backward: &Backward, dlse: Buffer, rng: &mut Rng) {
+        let dout = (Operand::DOut, self.out.like(self.out.dtype(), backward.dout), case.v_width);
+        for (operand, mut buffer, width) in [dout].into_iter().chain(backward.dlse.then_some((Operand::DLse, dlse, 1)))
+        {
+            for b in 0..case.batch() {
+                self.queries.elements(b, case.heads, width).for_each(|index| buffer.set(index, normal(rng)));
+            }
+            self.incoming.insert(operand, buffer);
+        }
+
+        let [q, k, v, _] = case.arrangements;
+        let bias = case.bias.map_or(Arrangement::Contiguous, |table| table.arrangement);
+        for (operand, arrangement) in [(Operand::DQ, q), (Operand::DK, k), (Operand::DV, v), (Operand::DBias, bias)] {
+            let primal = operand.primal().and_then(|primal| self.inputs.get(&primal));
+            let Some(primal) = primal.filter(|_| backward.gradients.contains(&operand)) else { continue };
+            let dtype = if backward.float32_gradients { DType::F32 } else { primal.dtype() };
+            let arrangement = if arrangement == Arrangement::Expanded { Arrangement::Contiguous } else { arrangement };
+            self.gradients.insert(operand, primal.like(dtype, arrangement));
         }
     }
 
@@ -88,7 +129,7 @@ impl Data {
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = &Buffer> {
-        [&self.out].into_iter().chain(&self.lse)
+        [&self.out].into_iter().chain(&self.lse).chain(&self.stats)
     }
 
     pub fn tensors(&mut self) -> Tensors<'_> {
@@ -97,7 +138,26 @@ impl Data {
         if let Some(lse) = &mut self.lse {
             tensors = tensors.with_lse(lse.tensor_mut());
         }
+        if let Some(stats) = &mut self.stats {
+            tensors = tensors.with_output(Operand::Stats, stats.tensor_mut());
+        }
         self.inputs.iter().fold(tensors, |tensors, (&operand, buffer)| tensors.with(operand, buffer.tensor()))
+    }
+
+    pub fn backward_tensors(&mut self) -> Tensors<'_> {
+        let [q, k, v] = [Operand::Q, Operand::K, Operand::V].map(|operand| self.inputs[&operand].tensor());
+        let mut tensors = Tensors::backward(q, k, v, self.out.tensor(), self.incoming[&Operand::DOut].tensor());
+        for (operand, saved) in [(Operand::Lse, &self.lse), (Operand::Stats, &self.stats)] {
+            if let Some(saved) = saved {
+                tensors = tensors.with(operand, saved.tensor());
+            }
+        }
+        for (&operand, buffer) in self.inputs.iter().chain(&self.incoming) {
+            tensors = tensors.with(operand, buffer.tensor());
+        }
+        self.gradients
+            .iter_mut()
+            .fold(tensors, |tensors, (&operand, buffer)| tensors.with_output(operand, buffer.tensor_mut()))
     }
 }
 

@@ -8,15 +8,15 @@ use crate::case::{Case, EXTREME, Form, PEAKED, Side, Table};
 use crate::data::Data;
 use crate::target::Target;
 
-fn in_every_dtype(target: Target, case: Case) -> impl Iterator<Item = Case> {
+pub fn in_every_dtype(target: Target, case: Case) -> impl Iterator<Item = Case> {
     target.dtypes().iter().map(move |&dtype| Case { dtype, ..case.clone() })
 }
 
-fn full_and_causal(case: Case) -> [Case; 2] {
+pub fn full_and_causal(case: Case) -> [Case; 2] {
     [case.clone(), case.causal()]
 }
 
-fn packed(queries: &[usize], keys: &[usize]) -> Case {
+pub fn packed(queries: &[usize], keys: &[usize]) -> Case {
     Case::of(Side::packed(queries), Side::packed(keys))
 }
 
@@ -135,38 +135,52 @@ pub fn huge_scores(target: Target) {
 
 pub fn very_negative_scores(target: Target) {
     target.each(in_every_dtype(target, Case::dense(1, 1, 128)), |trial| {
-        // The first column takes 128 from every scaled score.
-        for (operand, first) in [(Q, 32.0), (K, -32.0)] {
-            trial.data.input(operand).update(|[.., column], x| if column == 0 { first } else { x });
-        }
+        lower_the_scores(&mut trial.data);
         trial.verify();
     });
 }
 
+/// The first column takes 128 from every scaled score.
+pub fn lower_the_scores(data: &mut Data) {
+    for (operand, first) in [(Q, 32.0), (K, -32.0)] {
+        data.input(operand).update(|[.., column], x| if column == 0 { first } else { x });
+    }
+}
+
 pub fn lowest_float_bias(target: Target) {
-    let lowest = |dtype| match dtype {
+    target.each(biased_in_each_type(), |trial| {
+        lower_the_bias(&mut trial.data);
+        trial.verify();
+    });
+}
+
+pub fn biased_in_each_type() -> [Case; 3] {
+    let types = [(DType::BF16, DType::BF16), (DType::F16, DType::F16), (DType::F16, DType::F32)];
+    types.map(|(dtype, bias)| Case { dtype, bias: Some(Table::full(bias)), ..Case::dense(1, 70, 300) })
+}
+
+/// Rows are filled with the bias's lowest value, start with it, or end with it.
+pub fn lower_the_bias(data: &mut Data) {
+    let bias = data.input(Bias);
+    let lowest = match bias.dtype() {
         DType::F16 => f16::MIN.into(),
         DType::BF16 => bf16::MIN.into(),
         _ => f64::from(f32::MIN),
     };
-    let types = [(DType::BF16, DType::BF16), (DType::F16, DType::F16), (DType::F16, DType::F32)];
-    let cases = types.map(|(dtype, bias)| Case { dtype, bias: Some(Table::full(bias)), ..Case::dense(1, 70, 300) });
-    target.each(cases, |trial| {
-        // Rows are filled with it, start with it, or end with it.
-        let lowest = lowest(trial.case.bias.unwrap().dtype);
-        trial.data.input(Bias).update(|[.., i, j], _| if [true, j < 260, j > 20][i % 3] { lowest } else { 0.0 });
-        trial.verify();
-    });
+    bias.update(|[.., i, j], _| if [true, j < 260, j > 20][i % 3] { lowest } else { 0.0 });
 }
 
 pub fn unusual_scales(target: Target) {
+    target.verify(at_unusual_scales());
+}
+
+pub fn at_unusual_scales() -> impl Iterator<Item = Case> {
     let scaled = |scale, align| {
         let options = Options { scale: Some(scale), causal: true, align, ..Options::default() };
         Case { options, ..Case::dense(1, 100, 200).heads(1, 1) }
     };
     let scales = [0.0, -0.0, -0.125, 1e-30, 1e-42, 7.0, 1e6, -1e6, 1e30];
-    target
-        .verify(scales.map(|scale| scaled(scale, Align::BottomRight)).into_iter().chain([scaled(0.0, Align::TopLeft)]));
+    scales.map(|scale| scaled(scale, Align::BottomRight)).into_iter().chain([scaled(0.0, Align::TopLeft)])
 }
 
 /// A kernel that lets its maximum go stale has weights above 1, which must not overflow the sum of values.
@@ -206,6 +220,10 @@ pub fn repeated_runs_give_the_same_bits(target: Target) {
 }
 
 pub fn more_entries_than_a_grid_axis_holds(target: Target) {
+    target.verify(with_very_many_entries(target));
+}
+
+pub fn with_very_many_entries(target: Target) -> [Case; 3] {
     let many = 65_536 + 3;
     let width = if target == Target::Gpu { 64 } else { 8 };
     let lengths: Vec<_> = (0..many).map(|b| b % 3).collect();
@@ -215,7 +233,7 @@ pub fn more_entries_than_a_grid_axis_holds(target: Target) {
         Case::dense(1, 2, 2).heads(many, many),
         Case::of(padded.clone(), padded).heads(1, 1),
     ];
-    target.verify(cases.map(|case| case.widths(width, width)));
+    cases.map(|case| case.widths(width, width))
 }
 
 /// Each case spreads one operand over 4 GiB.

@@ -10,6 +10,7 @@ mod faults;
 mod random;
 mod refusals;
 mod target;
+mod training;
 
 /// Makes a test of each function that takes a [`target::Target`].
 macro_rules! tests {
@@ -51,8 +52,39 @@ macro_rules! suite {
     };
 }
 
+/// The tests of every target that has the backward pass and dropout.
+macro_rules! training_suite {
+    (#[$attribute:meta] $target:ident) => {
+        tests!(#[$attribute] $target:
+            random::every_option_in_training,
+            training::gradients_of_one_tile,
+            training::gradients_of_several_tiles,
+            training::statistics_give_the_lse,
+            training::unused_slots_get_gradient_zero,
+            training::empty_sequences_and_axes_have_gradients,
+            training::rows_that_see_no_key_get_gradient_zero,
+            training::nan_gradients_stay_in_their_sequence,
+            training::shared_keys_sum_their_gradients,
+            training::dout_may_have_any_strides,
+            training::a_packed_gradient_is_written_in_place,
+            training::bias_gradients_are_summed_along_any_axes,
+            training::gradients_of_huge_scores,
+            training::gradients_of_very_negative_scores,
+            training::gradients_under_the_lowest_float_bias,
+            training::gradients_at_unusual_scales,
+            training::deterministic_gradients_keep_their_bits,
+            training::dropout_keeps_exactly_the_weights_that_core_does,
+            training::a_plan_reads_its_seed_afresh,
+        );
+    };
+}
+
 mod cpu {
-    suite!(#[cfg(test)] Cpu: faults::more_entries_than_a_grid_axis_holds);
+    suite!(#[cfg(test)] Cpu: faults::more_entries_than_a_grid_axis_holds, training::gradients_of_very_many_entries);
+    training_suite!(
+        #[cfg(test)]
+        Cpu
+    );
 }
 
 mod simulator {
@@ -60,6 +92,7 @@ mod simulator {
         random::every_tile_class,
         random::garbage_lengths_stay_in_bounds,
         random::sizes_share_a_few_kernels,
+        training::training_is_refused,
     );
 }
 

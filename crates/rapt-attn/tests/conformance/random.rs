@@ -4,7 +4,7 @@ use fastrand::Rng;
 use rapt_attn::{Align, Attention, DType, Layout, Operand, Operands, Options, TensorSpec};
 
 use crate::buffer::Arrangement::{self, *};
-use crate::case::{Case, EXTREME, Form, NORMAL, PEAKED, Side, Table};
+use crate::case::{Backward, Case, EXTREME, Form, NORMAL, PEAKED, Side, Table};
 use crate::target::{PLANNING, Target, Trial, setting};
 
 /// Keeps the time to make a case's data near a second.
@@ -41,6 +41,36 @@ pub fn every_option(target: Target) {
         Target::Gpu => 48,
     };
     target.verify(at_random_sizes(target, structures(target, 2, count)));
+}
+
+pub fn every_option_in_training(target: Target) {
+    let trained = |case: Case| {
+        let rng = &mut Rng::with_seed(!case.seed);
+        let mut backward = Backward {
+            float32_gradients: one_in(rng, 5),
+            dout: pick(rng, &[Contiguous, Contiguous, Transposed, Scalar, Expanded, Offset(1), Sparse, Reversed]),
+            dlse: one_in(rng, 3),
+            from_lse: one_in(rng, 5),
+            ..Backward::default()
+        };
+        if one_in(rng, 3) {
+            backward.gradients.retain(|_| rng.bool());
+        }
+        Case { backward: Some(backward), ..case.dropout(pick(rng, &[0.0, 0.0, 0.1, 0.5])) }
+    };
+    let count = if target == Target::Gpu { 32 } else { 50 };
+    let mut cases = at_random_sizes(target, structures(target, 6, count).map(trained));
+    // The LSE cannot stand in for the statistics of large scores.
+    for case in cases.iter_mut().filter(|case| case.backward.as_ref().is_some_and(|backward| backward.from_lse)) {
+        case.amplitude = NORMAL;
+    }
+    // On only a few rows, unfused float32 attention is sometimes nearly exact by luck, and is then no yardstick.
+    cases.retain(|Case { dtype, heads, queries, keys, .. }| {
+        let rows =
+            queries.lengths.iter().zip(&keys.lengths).filter(|&(_, &keys)| keys > 1).map(|(rows, _)| rows * heads);
+        *dtype != DType::F32 || rows.sum::<usize>() >= 64
+    });
+    target.verify_training(cases);
 }
 
 /// Cases small enough for the reference would seldom get the tile classes that are meant for large ones.

@@ -1,7 +1,7 @@
 //! Bad calls get an error that names the argument, what was found and what is accepted.
 
 use rapt_attn::DType::{BF16, Bool, F16, F32, F64, I32, I64};
-use rapt_attn::Operand::{Bias, CuSeqlensK, CuSeqlensQ, K, KStart, Lse, Mask, Out, Q, SequsedK, SequsedQ, V};
+use rapt_attn::Operand::*;
 use rapt_attn::{
     Addresses, Align, Attention, DType, Device, Error, Layout, Operand, Operands, Options, Plan, Result, Stream,
     Tensor, TensorMut, TensorSpec, Tensors,
@@ -184,5 +184,58 @@ fn the_accuracy_check_notices_wrong_results() {
         data.lse.as_mut().unwrap().set(index, wrong);
         let accuracy = plan.check(&data.tensors()).unwrap();
         assert!(!accuracy.passes() && accuracy.worst == index && accuracy.lse_error > 0.1, "{accuracy:?}");
+    }
+}
+
+#[test]
+fn mismatched_gradients_and_dropout() {
+    const DOUT: Entry = (DOut, F16, &[2, 5, 4, 16]);
+    const STATS: Entry = (Stats, F32, &[2, 4, 5, 2]);
+    let cases: &[(&[Entry], &str)] = &[
+        (&[STATS, (DQ, F16, &[2, 5, 4, 8])], "dout is missing"),
+        (&[DOUT], "stats is missing"),
+        (&[(Stats, F32, &[2, 4, 5])], "stats has shape [2, 4, 5], but must be [2, 4, 5, 2]"),
+        (&[STATS, (DOut, F16, &[2, 5, 4, 8])], "dout has shape [2, 5, 4, 8], but must be [2, 5, 4, 16]"),
+        (&[STATS, DOUT, (DK, F16, &[2, 7, 4, 8])], "dk has shape [2, 7, 4, 8], but must be [2, 7, 2, 8]"),
+        (
+            &[STATS, DOUT, (DV, BF16, &[2, 7, 2, 16])],
+            "dv has dtype bfloat16, but it must be float32 or the same as q's",
+        ),
+        (&[STATS, DOUT, (DLse, F32, &[2, 5, 4])], "dlse has shape [2, 5, 4], but must be [2, 4, 5]"),
+        (&[STATS, DOUT, (DBias, F32, &[7])], "dbias was asked for, but the call has no bias"),
+        (&[STATS, DOUT, (Bias, F32, &[7]), (DBias, F32, &[5, 7])], "dbias has shape [5, 7], but must be [7]"),
+        (&[STATS, DOUT, (Bias, BF16, &[7]), (DBias, F16, &[7])], "float32 or the same as bias's, bfloat16"),
+        (&[(Seed, I32, &[])], "seed has dtype int32, but it must be int64"),
+        (&[(Seed, I64, &[2])], "seed has shape [2], but must have exactly one element"),
+    ];
+    cases.iter().for_each(|(changes, expected)| assert_refused(plan(DENSE, changes), expected));
+    for (dropout, expected) in [(0.5, "seed is missing"), (-0.1, "must be from 0 to 1"), (f64::NAN, "dropout is NaN")] {
+        assert_refused(
+            Attention::new().dropout(dropout).plan_raw(&Device::cpu(), &specs(DENSE, &[]).unwrap()),
+            expected,
+        );
+    }
+}
+
+#[test]
+fn each_pass_writes_only_to_mutable_tensors() {
+    let (data, mut spare, shape) = ([0.0_f32; 8], [0.0_f32; 8], [1, 1, 1, 8]);
+    let x = || Tensor::new(&data, &shape);
+    assert_refused(Tensors::backward(x(), x(), x(), x(), x()).with(DQ, x()).specs(), "dq was given as an input");
+    let tensors = Tensors::new(x(), x(), x(), TensorMut::new(&mut spare, &shape));
+    assert_refused(tensors.with(Stats, x()).specs(), "stats was given as an input");
+    let tensors = Tensors::backward(x(), x(), x(), x(), x()).with_output(Q, TensorMut::new(&mut spare, &shape));
+    assert_refused(tensors.specs(), "q was given as an output");
+}
+
+#[test]
+fn the_accuracy_check_notices_wrong_gradients() {
+    let mut trial = Trial::new(Target::Cpu, &Case { bias: Some(Table::full(BF16)), ..Case::dense(1, 9, 40).trained() });
+    trial.verify_training();
+    let (plan, index) = (trial.run_backward(), [0, 1, 3, 0]);
+    assert_refused(plan.check(&trial.data.backward_tensors()), "check_gradients");
+    trial.data.gradients.values_mut().for_each(|gradient| gradient.set(index, gradient.get(index) + 0.5));
+    for (operand, accuracy) in plan.check_gradients(&trial.data.backward_tensors()).unwrap().iter() {
+        assert!(!accuracy.passes() && accuracy.worst == index, "{operand}: {accuracy}");
     }
 }

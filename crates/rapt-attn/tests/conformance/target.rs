@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, RwLock};
 use std::{env, thread};
 
-use rapt_attn::{Accuracy, Attention, DType, Device, Plan};
+use rapt_attn::{Accuracy, Attention, DType, Device, Operand, Operands, Plan};
 
+use crate::buffer::Buffer;
 use crate::case::Case;
 use crate::data::Data;
 
@@ -48,6 +49,13 @@ impl Target {
     pub fn verify(self, cases: impl IntoIterator<Item = Case>) {
         self.each(cases, |trial| {
             trial.verify();
+        });
+    }
+
+    /// Holds both passes of every case to the accuracy rule.
+    pub fn verify_training(self, cases: impl IntoIterator<Item = Case>) {
+        self.each(cases, |trial| {
+            trial.verify_training();
         });
     }
 
@@ -113,6 +121,37 @@ impl Trial {
             assert!(queries.is_occupied(entry, slot) || out.get(index) == 0.0, "out{index:?} is padding, but not zero");
         }
         accuracy
+    }
+
+    /// Runs the backward pass, on what the forward pass left.
+    pub fn run_backward(&mut self) -> Plan {
+        let tensors = &mut self.data.backward_tensors();
+        let plan = {
+            let _shared = PLANNING.read();
+            Attention::from(self.case.options).plan(&self.device, tensors)
+        };
+        let plan = plan.and_then(|plan| plan.run(tensors).map(|()| plan)).unwrap_or_else(|error| panic!("{error}"));
+        assert!(self.data.gradients.values().all(Buffer::gaps_are_intact), "memory around a gradient was written");
+        plan
+    }
+
+    /// Runs both passes, and holds the output and the gradients to the accuracy rule.
+    pub fn verify_training(&mut self) -> Operands<Accuracy> {
+        self.verify();
+        let plan = self.run_backward();
+        let accuracies = plan.check_gradients(&self.data.backward_tensors()).unwrap();
+        assert_eq!(accuracies.iter().count(), self.data.gradients.len());
+        for (operand, accuracy) in accuracies.iter() {
+            let (gradient, worst) = (&self.data.gradients[&operand], accuracy.worst);
+            assert_eq!(accuracy.undefined, 0, "{operand} has no finite answer");
+            assert!(accuracy.passes(), "{operand}{worst:?} is {}: {accuracy}, with {plan}", gradient.get(worst));
+            let side = if operand == Operand::DQ { &self.data.queries } else { &self.data.keys };
+            for index @ [entry, _, slot, _] in gradient.indices().filter(|_| operand != Operand::DBias) {
+                let is_sound = gradient.get(index) == 0.0 || side.is_occupied(entry, slot);
+                assert!(is_sound, "{operand}{index:?} is padding, but not zero");
+            }
+        }
+        accuracies
     }
 
     /// Verifies the plans that the cost model passed over, as well as the one it chose.
