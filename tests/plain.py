@@ -3,6 +3,8 @@
 import rapt_attn as ra
 import torch
 
+TABLES = ("mask", "bias", "gains")
+
 
 def normal(*shape, device="cpu", dtype=torch.bfloat16):
     return torch.randn(shape).to(device, dtype)
@@ -28,8 +30,8 @@ def locate(b, tensor, boundaries, skipped, used):
     return (b, tokens) if tensor.dim() == 4 else (tokens,)
 
 
-def one_sequence(q, k, v, scale, causal, align, mask, bias):
-    """Takes and gives `[tokens, H, ...]`."""
+def one_sequence(q, k, v, scale, causal, align, mask, bias, gains):
+    """Takes and gives `[tokens, H, ...]`. `gains` is what dropout multiplies the weights by."""
     queries, keys, group = len(q), len(k), q.shape[1] // k.shape[1]
     q, k, v = (x.transpose(0, 1) for x in (q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
@@ -40,8 +42,13 @@ def one_sequence(q, k, v, scale, causal, align, mask, bias):
     if causal:
         future = torch.ones_like(scores, dtype=torch.bool).triu(1 if align == "top-left" else 1 + keys - queries)
         scores = scores.masked_fill(future, -torch.inf)
-    weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-    return (weights @ v).transpose(0, 1), scores.logsumexp(-1).T
+    # Rows that see no key go through as zeros, which keeps NaN out of the gradients.
+    is_blind = scores.isneginf().all(-1, keepdim=True)
+    scores = scores.masked_fill(is_blind, 0)
+    weights = scores.softmax(-1).masked_fill(is_blind, 0)
+    if gains is not None:
+        weights = (weights * gains[:, :queries, :keys]).to(q.dtype)
+    return (weights @ v).transpose(0, 1), scores.logsumexp(-1).masked_fill(is_blind[..., 0], -torch.inf).T
 
 
 def plain_attention(q, k, v, dtype, *, layout="bshd", scale=None, causal=False, align="bottom-right", **tensors):
@@ -53,8 +60,8 @@ def plain_attention(q, k, v, dtype, *, layout="bshd", scale=None, causal=False, 
     for b in range(batch):
         rows = locate(b, q, get("cu_seqlens_q"), None, get("seqused_q"))
         keys = locate(b, k, get("cu_seqlens_k"), get("k_start"), get("seqused_k"))
-        mask, bias = (x if x is None else x.expand(batch, q.shape[-2], -1, -1)[b] for x in map(get, ("mask", "bias")))
-        out[rows], lse[rows] = one_sequence(q[rows], k[keys], v[keys], scale, causal, align, mask, bias)
+        tables = (x if x is None else x.expand(batch, q.shape[-2], -1, -1)[b] for x in map(get, TABLES))
+        out[rows], lse[rows] = one_sequence(q[rows], k[keys], v[keys], scale, causal, align, *tables)
     return out.transpose(1, 2) if layout == "bhsd" else out, lse.mT
 
 
@@ -77,3 +84,28 @@ def check(q, k, v, **options):
         lse.double(), plain_attention(q, k, v, torch.float64, **options)[1], rtol=1e-5, atol=1e-4
     )
     return out
+
+
+def leaves(*tensors):
+    return [tensor.detach().requires_grad_() for tensor in tensors]
+
+
+def assert_accurate_gradients(gradients, dout, q, k, v, dlse=None, **options):
+    """Each error is at most three times that of plain attention in the inputs' dtype, plus one rounding.
+
+    `gradients` are those of q, k, v and any bias, with None for those that are not to be checked.
+    """
+    inputs = [q, k, v] + ([options.pop("bias")] if "bias" in options else [])
+
+    def differentiate(dtype, tensors):
+        out, lse = plain_attention(*tensors[:3], dtype, bias=(*tensors, None)[3], **options)
+        loss = (out.double() * dout).sum() + (0 if dlse is None else (lse.nan_to_num(neginf=0).double() * dlse).sum())
+        return torch.autograd.grad(loss, tensors)
+
+    exact = differentiate(torch.float64, leaves(*(x.double() for x in inputs)))
+    plain = differentiate(q.dtype, leaves(*inputs))
+    for found, right, rough in zip(gradients, exact, plain, strict=True):
+        if found is not None:
+            assert found.shape == right.shape
+            rounding = torch.finfo(q.dtype).eps / 2 * right.abs().max()
+            assert (found - right).abs().max() <= 3 * (rough - right).abs().max() + rounding

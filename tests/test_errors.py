@@ -23,6 +23,13 @@ BAD = [
     ({"out_dtype": np.float32}, TypeError, "out_dtype must be a dtype of q's library"),
     ({"v": V.to_sparse()}, TypeError, "v must be a dense tensor"),
     ({"v": V.to("meta")}, TypeError, "v must be a dense tensor.*meta"),
+    ({"dropout": "half"}, TypeError, "dropout must be a float or None, not str"),
+    ({"dropout": 0.5, "seed": 1.5}, TypeError, "seed must be a torch.Tensor"),
+    ({"deterministic": "yes"}, TypeError, "deterministic must be a bool, not str"),
+    ({"dropout": 1.5}, ValueError, "dropout is 1.5, but must be from 0 to 1"),
+    ({"dropout": 0.5, "seed": 2**64}, ValueError, "must fit in 64 bits"),
+    ({"dropout": 0.5, "seed": torch.tensor([1, 2])}, ValueError, r"seed has shape \[2\]"),
+    ({"dropout": 0.5, "seed": torch.tensor(1.0)}, ValueError, "seed has dtype float32"),
     ({"layout": "sbhd"}, ValueError, 'layout is "sbhd"'),
     ({"align": "middle"}, ValueError, 'align is "middle"'),
     ({"scale": float("nan")}, ValueError, "scale is NaN"),
@@ -50,6 +57,49 @@ BAD = [
 def test_bad_argument(arguments, error, message):
     with pytest.raises(error, match=message):
         ra.attention(**{"q": Q, "k": K, "v": V} | arguments)
+
+
+OUT, STATS = ra.attention(Q, K, V, return_stats=True)
+
+BAD_BACKWARD = [
+    ({"dout": None}, TypeError, "dout must be a tensor, not None"),
+    ({"k": None}, TypeError, "k must be a tensor, not None"),
+    ({"wrt": "qk"}, TypeError, "wrt must be a collection of names"),
+    ({"wrt": ["mask"]}, ValueError, "wrt holds 'mask'"),
+    ({"wrt": ["bias"]}, ValueError, "the call has no bias"),
+    ({"dbias": torch.zeros(53)}, ValueError, "dbias was asked for, but the call has no bias"),
+    ({"stats": None}, ValueError, "stats is missing"),
+    ({"stats": STATS[..., 0]}, ValueError, r"stats has shape \[2, 4, 37\], but must be \[2, 4, 37, 2\]"),
+    ({"dout": OUT[:1]}, ValueError, "dout has shape"),
+    ({"dout": OUT.half()}, ValueError, "dout has dtype float16"),
+    ({"dlse": STATS}, ValueError, "dlse has shape"),
+    ({"dropout": 0.5}, ValueError, "seed is missing"),
+    ({"dk": K}, ValueError, "dk overlaps k"),
+    ({"dk": K[:1].clone().expand_as(K)}, ValueError, "dk has shape .* overlap itself"),
+    (dict.fromkeys(["dk", "dv"], K.clone()), ValueError, "dk overlaps dv"),
+    ({"dq": Q.clone().requires_grad_()}, NotImplementedError, "cannot be passed while autograd"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "error", "message"), BAD_BACKWARD, ids=[row[2] for row in BAD_BACKWARD])
+def test_bad_argument_of_backward(arguments, error, message):
+    with pytest.raises(error, match=message):
+        ra.backward(**{"dout": OUT, "q": Q, "k": K, "v": V, "out": OUT, "stats": STATS} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("qkv", "axis", "error", "message"),
+    [
+        ([1.0], 0, TypeError, "qkv must be a torch.Tensor"),
+        (Q, None, TypeError, "axis must be an int"),
+        (Q, "heads", TypeError, "axis must be an int"),
+        (Q, -3, ValueError, "must have an axis -3 of size 3"),
+        (Q, 4, ValueError, "must have an axis 4 of size 3"),
+    ],
+)
+def test_bad_packing(qkv, axis, error, message):
+    with pytest.raises(error, match=message):
+        ra.attention_qkv(qkv, axis=axis)
 
 
 def test_every_option_is_documented_or_refused():

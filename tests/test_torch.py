@@ -9,16 +9,13 @@ from plain import assert_accurate, qkv
 from rapt_attn import _native
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "bias", "out"])
-def test_a_gradient_is_never_lost(name):
-    q, k, v = qkv()
-    tensors = {"q": q, "k": k, "v": v, "bias": torch.zeros(1, 53), "out": torch.empty_like(q)}
+def test_nothing_is_recorded_without_grad_mode(device, name):
+    q, k, v = qkv(device=device)
+    tensors = {"q": q, "k": k, "v": v, "bias": torch.zeros(1, 53, device=device), "out": torch.empty_like(q)}
     tensors[name].requires_grad_()
-    with pytest.raises(NotImplementedError, match=f"{name} needs a gradient"):
-        ra.attention(**tensors)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert_accurate(ra.attention(**tensors), q, k, v)
@@ -29,7 +26,7 @@ def test_a_tangent_is_never_lost():
     q, k, v = qkv()
     with torch.no_grad(), forward_ad.dual_level():
         assert_accurate(ra.attention(q, k, v), q, k, v)
-        with pytest.raises(NotImplementedError, match="v needs a gradient"):
+        with pytest.raises(NotImplementedError, match="v has a tangent"):
             ra.attention(q, k, forward_ad.make_dual(v, v))
 
 
@@ -46,36 +43,6 @@ def test_out_may_be_an_inference_tensor():
     with torch.inference_mode():
         q, k, v = qkv()
         assert_accurate(ra.attention(q, k, v, out=torch.empty_like(q)), q, k, v)
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_torch_compile_gives_the_eager_result():
-    def layer(q, k, v, out):
-        ra.attention(q + 1, k, v, out=out)
-        return ra.attention(out * 2, k, v, causal=True) + 1
-
-    compiled = torch.compile(layer, backend="aot_eager")
-    for queries in (5, 9, 9):
-        q, k, v = qkv(queries=queries)
-        assert torch.equal(compiled(q, k, v, torch.empty_like(q)), layer(q, k, v, torch.empty_like(q)))
-
-
-TRACERS = {
-    "jit": pytest.param(
-        lambda f, inputs: torch.jit.trace(f, inputs),
-        marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"),
-    ),
-    "make_fx": lambda f, inputs: make_fx(f)(*inputs),
-    "vmap": lambda f, inputs: torch.vmap(f)(*(x[None] for x in inputs)),
-    "functionalize": lambda f, inputs: torch.func.functionalize(f)(*inputs),
-}
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
-def test_tracers_that_would_miss_the_call_are_refused(trace):
-    with pytest.raises(NotImplementedError, match="cannot run under"):
-        trace(lambda q, k, v: ra.attention(q, k, v), qkv())
 
 
 def test_fake_tensors_are_refused():

@@ -138,6 +138,23 @@ def test_autocast_settles_mixed_dtypes():
     assert torch.equal(out, ra.attention(q, k, v))
 
 
+@each_padding
+@pytest.mark.parametrize("kind", DECODERS)
+def test_gradients(calls, kind, padding):
+    def run(model):
+        model(TOKENS, attention_mask=padding).logits[padding.bool()].square().mean().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    with torch.inference_mode(False):
+        assert_like_sdpa(calls, run, kind)
+
+
+def test_attention_dropout_applies_only_in_training():
+    model = build("llama", attention_dropout=0.5)
+    assert torch.equal(model(TOKENS).logits, model(TOKENS).logits)
+    assert not torch.equal(model.train()(TOKENS).logits, model(TOKENS).logits)
+
+
 def test_a_compiled_model(calls):
     padding = torch.tensor(PADDING["left"])
     compiled = torch.compile(build("llama"), backend="eager")
@@ -146,9 +163,7 @@ def test_a_compiled_model(calls):
     assert calls
 
 
-@pytest.mark.parametrize(
-    "keyword", ["dropout", "softcap", "s_aux", "sinks", "indices", "sliding_window", "output_attentions"]
-)
+@pytest.mark.parametrize("keyword", ["softcap", "s_aux", "sinks", "indices", "sliding_window", "output_attentions"])
 def test_keywords_that_would_change_the_result_are_refused(keyword):
     attend = transformers.AttentionInterface()["rapt"]
     with pytest.raises(NotImplementedError, match=keyword):

@@ -1,9 +1,23 @@
 """Exact fused attention for NVIDIA GPUs and CPUs."""
 
-from ._attention import attention
+from ._attention import attention, attention_qkv
+from ._backward import Gradients, backward
 from ._native import __version__
 
-__all__ = ["__version__", "attention", "register_transformers"]
+__all__ = [
+    "Gradients",
+    "__version__",
+    "attention",
+    "attention_qkv",
+    "backward",
+    "register_torch_operators",
+    "register_transformers",
+]
+
+
+def register_torch_operators() -> None:
+    """Defines `torch.ops.rapt_attn`, for loading an exported program. The first call on torch tensors does so too."""
+    from ._torch import operators  # noqa: F401
 
 
 def register_transformers() -> None:

@@ -1,18 +1,15 @@
-"""The public function, which hands its arguments to the adapter for q's framework."""
+"""The forward pass, which hands its arguments to the adapter for q's framework."""
 
-import importlib
-import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-Tensor = TypeVar("Tensor")
-Adapter = Callable[[list[Any], tuple[Any, ...], Any], Any]
+from ._arguments import Packed
+from ._frameworks import adapter_for
 
-_FRAMEWORKS = {"torch": "Tensor", "numpy": "ndarray"}
-_adapters: dict[type, Adapter] = {}
+Tensor = TypeVar("Tensor")
 
 _NOT_BUILT = (
-    "window", "chunk", "softcap", "alibi_slopes", "sinks", "score_mod", "mask_mod", "seed", "qv", "page_table",
+    "window", "chunk", "softcap", "alibi_slopes", "sinks", "score_mod", "mask_mod", "qv", "page_table",
     "descale", "precision",
 )  # fmt: skip
 
@@ -51,10 +48,12 @@ def attention(
     out: Tensor | None = None,
     out_dtype: Any = None,
     return_lse: bool = False,
+    return_stats: bool = False,
 ) -> Any:
     """Computes `softmax(scale * q @ k.T + bias) @ v` without storing the scores.
 
     All tensors are torch tensors on one device, or all are NumPy arrays, with any strides. The same kind comes back.
+    In torch, `out` and `lse` are differentiable with respect to q, k, v and bias.
 
     Args:
         q: Queries, `[B, Sq, Hq, D]`, or `[tokens, Hq, D]` with `cu_seqlens_q`.
@@ -66,44 +65,54 @@ def attention(
         align: Where each sequence's diagonal ends, or starts, when its queries and keys differ in number.
         mask: Booleans that broadcast to `[B, Hq, Sq, Sk]`; True attends.
         bias: Floats that broadcast to `[B, Hq, Sq, Sk]`, added to the scaled scores.
+        dropout: The probability that a weight is dropped; the others are scaled up to match.
+        seed: Decides which: an int, or one int64 on q's device. By default it is drawn from the framework's generator.
         cu_seqlens_q: `[B + 1]` boundaries of the sequences packed in `q`.
         cu_seqlens_k: `[B + 1]` boundaries of the sequences packed in `k` and `v`.
         seqused_q: `[B]` numbers of queries in use.
         seqused_k: `[B]` numbers of keys in use, counted from each sequence's first.
         k_start: `[B]` slots of each sequence's first key.
-        deterministic: Has no effect, as the forward pass always is.
+        deterministic: Whether gradients must have the same bits in every run. The forward pass always does.
         out: Where to write the result.
         out_dtype: The result's type: that of `q`, or float32.
         return_lse: Whether to return `(out, lse)`, with each row's float32 log-sum-exp.
+        return_stats: Whether to return, last, the statistics that `backward` needs.
 
     Raises:
         TypeError: An argument has the wrong type.
         ValueError: An argument has the wrong value, shape, dtype or device.
-        NotImplementedError: An option not listed here is set, or a tensor needs a gradient.
+        NotImplementedError: An option not listed here is set, or the device has no kernel for the call.
         RuntimeError: The driver or the device failed.
     """
     # Spelled out, because a loop over the names would slow every call.
     if (
         window is not None or chunk is not None or softcap is not None or alibi_slopes is not None or sinks is not None
-        or score_mod is not None or mask_mod is not None or seed is not None or qv is not None
-        or page_table is not None or descale is not None or precision is not None or dropout or batch_invariant
+        or score_mod is not None or mask_mod is not None or qv is not None
+        or page_table is not None or descale is not None or precision is not None or batch_invariant
     ):  # fmt: skip
         raise _not_built(locals())
-    adapter = _adapters.get(type(q)) or _find_adapter(q)
-    tensors = [q, k, v, out, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start]
-    return adapter(tensors, (layout, scale, causal, align, return_lse), out_dtype)
+    tensors = [q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start, seed, out]
+    options, results = (layout, scale, causal, align, dropout, deterministic), (return_lse, return_stats, out_dtype)
+    if isinstance(q, Packed):
+        tensors[0] = q.qkv
+        return adapter_for(type(q.qkv), "qkv").attention(tensors, options, results, q.axis)
+    return adapter_for(type(q)).attention(tensors, options, results, None)
+
+
+def attention_qkv(qkv: Any, *, axis: int = -3, **options: Any) -> Any:
+    """`attention` on q, k and v that are stacked in one tensor, whose gradient is then written in one piece.
+
+    Args:
+        qkv: Such as `[B, S, 3, H, D]`, or `[tokens, 3, H, D]` with `cu_seqlens_q` and `cu_seqlens_k`.
+        axis: The axis of size 3. The others are as `attention` expects them.
+        options: Those of `attention`.
+    """
+    if axis is None:
+        raise TypeError("axis must be an int, not None")
+    return attention(Packed(qkv, axis), None, None, **options)
 
 
 def _not_built(arguments: dict[str, Any]) -> NotImplementedError:
     names = [name for name in _NOT_BUILT if arguments[name] is not None]
-    names += [name for name in ("dropout", "batch_invariant") if arguments[name]]
+    names += ["batch_invariant"] if arguments["batch_invariant"] else []
     return NotImplementedError(f"rapt_attn does not support {' or '.join(names)} yet; only the default is accepted")
-
-
-def _find_adapter(q: object) -> Adapter:
-    for framework, tensor_class in _FRAMEWORKS.items():
-        # Whoever holds a framework's tensor has imported that framework.
-        if isinstance(q, getattr(sys.modules.get(framework), tensor_class, ())):
-            adapter: Adapter = importlib.import_module(f"._{framework}", __package__).attention
-            return _adapters.setdefault(type(q), adapter)
-    raise TypeError(f"q must be a torch.Tensor or a numpy.ndarray, not {type(q).__name__}")

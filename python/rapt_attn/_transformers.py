@@ -99,11 +99,9 @@ def _refuse_unmasked_window(window: int | tuple[int, int] | None, keys: int) -> 
 
 
 def _operands(*tensors: Tensor) -> list[Tensor]:
-    """Follows sdpa, which obeys autocast and broadcasts the batch, and puts tokens before heads."""
+    """Follows sdpa, which broadcasts the batch, and puts tokens before heads."""
     q, k, v = (tensor.transpose(1, 2) for tensor in tensors)
-    operands, device = [q, k, v], q.device.type
-    if torch.is_autocast_enabled(device):
-        operands = [tensor.to(torch.get_autocast_dtype(device)) for tensor in operands]
+    operands = [q, k, v]
     if q.shape[0] != k.shape[0]:
         operands = [tensor.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for tensor in operands]
     return operands

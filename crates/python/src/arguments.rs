@@ -8,34 +8,37 @@ use rapt_attn::{DType, Error, Options};
 use crate::error::raise;
 use crate::framework::Framework;
 
-pub struct Arguments {
-    pub options: Options,
-    pub return_lse: bool,
+/// What a forward call gives back.
+pub struct Results {
+    pub lse: bool,
+    pub stats: bool,
     pub out_dtype: Option<DType>,
 }
 
-impl Arguments {
-    pub fn read<'py>(
-        framework: &Framework<'py>,
-        options: &Bound<'py, PyTuple>,
-        out_dtype: Option<&Bound<'py, PyAny>>,
-    ) -> PyResult<Self> {
-        let [layout, scale, causal, align, return_lse]: [Bound<PyAny>; 5] = options.extract()?;
+impl Results {
+    pub fn read<'py>(framework: &Framework<'py>, results: &Bound<'py, PyTuple>) -> PyResult<Self> {
+        let (lse, stats, out_dtype): (Bound<PyAny>, Bound<PyAny>, Option<Bound<PyAny>>) = results.extract()?;
         Ok(Self {
-            options: Options {
-                layout: choice("layout", &layout)?,
-                scale: optional_number("scale", &scale)?,
-                causal: flag("causal", &causal)?,
-                align: choice("align", &align)?,
-                ..Options::default()
-            },
-            return_lse: flag("return_lse", &return_lse)?,
-            out_dtype: out_dtype.map(|dtype| float_dtype(framework, "out_dtype", dtype)).transpose()?,
+            lse: flag("return_lse", &lse)?,
+            stats: flag("return_stats", &stats)?,
+            out_dtype: out_dtype.map(|dtype| float_dtype(framework, "out_dtype", &dtype)).transpose()?,
         })
     }
 }
 
-fn choice<T: std::str::FromStr<Err = Error>>(name: &str, value: &Bound<PyAny>) -> PyResult<T> {
+pub fn options(options: &Bound<PyTuple>) -> PyResult<Options> {
+    let [layout, scale, causal, align, dropout, deterministic]: [Bound<PyAny>; 6] = options.extract()?;
+    Ok(Options {
+        layout: choice("layout", &layout)?,
+        scale: optional_number("scale", &scale)?,
+        causal: flag("causal", &causal)?,
+        align: choice("align", &align)?,
+        dropout: optional_number("dropout", &dropout)?.unwrap_or(0.0),
+        deterministic: flag("deterministic", &deterministic)?,
+    })
+}
+
+pub fn choice<T: std::str::FromStr<Err = Error>>(name: &str, value: &Bound<PyAny>) -> PyResult<T> {
     value.cast::<PyString>().map_err(|_| wrong_type(name, "a str", value))?.to_str()?.parse().map_err(raise)
 }
 

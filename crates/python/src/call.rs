@@ -2,21 +2,26 @@
 
 use std::sync::LazyLock;
 
-use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
-use rapt_attn::Operand::{Bias, CuSeqlensK, CuSeqlensQ, K, KStart, Lse, Mask, Out, Q, SequsedK, SequsedQ, V};
-use rapt_attn::{Addresses, DType, Operand, Operands, Plan, TensorSpec, cpu};
+use pyo3::types::{PyList, PyTuple};
+use rapt_attn::Operand::{
+    Bias, CuSeqlensK, CuSeqlensQ, DBias, DK, DLse, DOut, DQ, DV, K, KStart, Lse, Mask, Out, Q, Seed, SequsedK,
+    SequsedQ, Stats, V,
+};
+use rapt_attn::{Addresses, DType, Operand, Operands, Options, Pass, Plan, TensorSpec, cpu};
 
-use crate::arguments::Arguments;
+use crate::arguments::Results;
 use crate::error::raise;
 use crate::framework::Framework;
 use crate::plans::{self, Key};
 use crate::tensor::{Place, Tensor};
 
-/// The tensors that Python passes, in order.
-pub const OPERANDS: [Operand; 11] = [Q, K, V, Out, Mask, Bias, CuSeqlensQ, CuSeqlensK, SequsedQ, SequsedK, KStart];
+/// The tensors that Python passes, in order. A forward call's list ends with `out`.
+pub const OPERANDS: [Operand; 20] = [
+    Q, K, V, Mask, Bias, CuSeqlensQ, CuSeqlensK, SequsedQ, SequsedK, KStart, Seed, Out, Lse, Stats, DOut, DLse, DQ, DK,
+    DV, DBias,
+];
 
 pub struct Call<'a, 'py> {
     framework: &'a Framework<'py>,
@@ -24,40 +29,53 @@ pub struct Call<'a, 'py> {
 }
 
 impl<'a, 'py> Call<'a, 'py> {
-    /// Gives `out` or `(out, lse)`. On a GPU, the work that fills them has only been queued.
-    pub fn run(
+    /// Gives `out`, or a tuple of it and the other results asked for. On a GPU, their work has only been queued.
+    pub fn forward(
         framework: &'a Framework<'py>,
         tensors: &Bound<'py, PyList>,
-        arguments: &Arguments,
+        options: Options,
+        results: &Results,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let py = tensors.py();
         let mut call = Self { framework, tensors: Operands::default() };
-        call.add_given(tensors)?;
-        call.add_outputs(arguments)?;
+        call.add_given(tensors, &[Q, K, V])?;
+        call.add_outputs(&options, results)?;
+        call.run(tensors.py(), options)?;
 
-        let (place, specs) = (call.tensors[Q].place, call.tensors.map(|_, tensor| tensor.spec));
-        let plan = plans::find(py, &Key { place, options: arguments.options, specs })?;
-        let addresses = call.tensors.map(|_, tensor| tensor.address);
-        match place {
-            Place::Host => call.run_on_host(py, &plan, &addresses)?,
-            Place::Cuda(ordinal) => call.launch(ordinal, &plan, &addresses)?,
+        if !results.lse && !results.stats {
+            return Ok(call.tensors[Out].object.clone());
         }
-
-        let out = &call.tensors[Out].object;
-        call.tensors.get(Lse).map_or_else(|| Ok(out.clone()), |lse| (out, &lse.object).into_bound_py_any(py))
+        let outputs = Pass::Forward.outputs().iter().filter_map(|&operand| call.tensors.get(operand));
+        PyTuple::new(tensors.py(), outputs.map(|tensor| &tensor.object).collect::<Vec<_>>()).map(Bound::into_any)
     }
 
-    fn add_given(&mut self, tensors: &Bound<'py, PyList>) -> PyResult<()> {
+    /// Fills the gradients that are among `tensors`.
+    pub fn backward(framework: &'a Framework<'py>, tensors: &Bound<'py, PyList>, options: Options) -> PyResult<()> {
+        let mut call = Self { framework, tensors: Operands::default() };
+        call.add_given(tensors, &[Q, K, V, Out, DOut])?;
+        call.run(tensors.py(), options)
+    }
+
+    fn run(&self, py: Python, options: Options) -> PyResult<()> {
+        let (place, specs) = (self.tensors[Q].place, self.tensors.map(|_, tensor| tensor.spec));
+        let plan = plans::find(py, &Key { place, options, specs })?;
+        let addresses = self.tensors.map(|_, tensor| tensor.address);
+        match place {
+            Place::Host => self.run_on_host(py, &plan, &addresses),
+            Place::Cuda(ordinal) => self.launch(ordinal, &plan, &addresses),
+        }
+    }
+
+    fn add_given(&mut self, tensors: &Bound<'py, PyList>, required: &[Operand]) -> PyResult<()> {
         for (operand, object) in OPERANDS.into_iter().zip(tensors).filter(|(_, object)| !object.is_none()) {
             self.add(operand, &object)?;
         }
-        let missing = [Q, K, V].into_iter().find(|&operand| self.tensors.get(operand).is_none());
+        let missing = required.iter().find(|&&operand| self.tensors.get(operand).is_none());
         missing.map_or(Ok(()), |operand| Err(PyTypeError::new_err(format!("{operand} must be a tensor, not None"))))
     }
 
-    fn add_outputs(&mut self, Arguments { options, return_lse, out_dtype }: &Arguments) -> PyResult<()> {
+    fn add_outputs(&mut self, options: &Options, results: &Results) -> PyResult<()> {
         let (q, v) = (self.tensors[Q].spec, self.tensors[V].spec);
-        match (self.tensors.get(Out).map(|out| out.spec.dtype()), *out_dtype) {
+        match (self.tensors.get(Out).map(|out| out.spec.dtype()), results.out_dtype) {
             (None, dtype) => {
                 self.allocate(Out, options.out_spec(&q, &v, dtype.unwrap_or(q.dtype())).map_err(raise)?)?
             }
@@ -66,7 +84,10 @@ impl<'a, 'py> Call<'a, 'py> {
             }
             _ => {}
         }
-        if *return_lse { self.allocate(Lse, options.lse_spec(&q).map_err(raise)?) } else { Ok(()) }
+        if results.lse {
+            self.allocate(Lse, options.lse_spec(&q).map_err(raise)?)?;
+        }
+        if results.stats { self.allocate(Stats, options.stats_spec(&q).map_err(raise)?) } else { Ok(()) }
     }
 
     fn allocate(&mut self, operand: Operand, spec: TensorSpec) -> PyResult<()> {

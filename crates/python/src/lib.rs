@@ -11,8 +11,9 @@ mod tensor;
 mod _native {
     use pyo3::prelude::*;
     use pyo3::types::{PyList, PyTuple};
+    use rapt_attn::Layout;
 
-    use crate::arguments::Arguments;
+    use crate::arguments::{self, Results};
     use crate::call::{Call, OPERANDS};
     use crate::framework::Framework;
     use crate::plans;
@@ -28,11 +29,24 @@ mod _native {
         framework: Bound<'py, PyAny>,
         tensors: &Bound<'py, PyList>,
         options: &Bound<'py, PyTuple>,
-        out_dtype: Option<&Bound<'py, PyAny>>,
+        results: &Bound<'py, PyTuple>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let framework = Framework(framework);
-        let arguments = Arguments::read(&framework, options, out_dtype)?;
-        Call::run(&framework, tensors, &arguments)
+        Call::forward(&framework, tensors, arguments::options(options)?, &Results::read(&framework, results)?)
+    }
+
+    #[pyfunction]
+    fn backward<'py>(
+        framework: Bound<'py, PyAny>,
+        tensors: &Bound<'py, PyList>,
+        options: &Bound<'py, PyTuple>,
+    ) -> PyResult<()> {
+        Call::backward(&Framework(framework), tensors, arguments::options(options)?)
+    }
+
+    #[pyfunction]
+    fn has_heads_first(options: &Bound<PyTuple>) -> PyResult<bool> {
+        Ok(arguments::options(options)?.layout == Layout::Bhsd)
     }
 
     #[pyfunction]

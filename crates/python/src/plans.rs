@@ -21,7 +21,7 @@ pub struct Key {
     pub specs: Operands<TensorSpec>,
 }
 
-// Only a NaN scale is unequal to itself, and that never gets a plan.
+// Only a NaN option is unequal to itself, and that never gets a plan.
 impl Eq for Key {}
 
 impl Hash for Key {

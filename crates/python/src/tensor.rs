@@ -83,9 +83,11 @@ fn dtype(operand: Operand, object: &Bound<PyAny>, dtype: DLDataType) -> PyResult
         // An array whose library cannot export bfloat16 exports its bits.
         (Code::UINT, 16, 1) if attribute(object, "dtype") == "bfloat16" => DType::BF16,
         _ => {
-            let accepted = match operand {
+            let accepted = match operand.primal().unwrap_or(operand) {
                 Operand::Q | Operand::K | Operand::V | Operand::Out | Operand::Bias => "float16, bfloat16 or float32",
+                Operand::Lse | Operand::Stats => "float32",
                 Operand::Mask => "bool",
+                Operand::Seed => "int64",
                 _ => "int32 or int64",
             };
             let found = attribute(object, "dtype");

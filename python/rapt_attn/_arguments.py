@@ -1,0 +1,41 @@
+"""How the public functions, the adapters and the extension pass a call to one another."""
+
+from typing import Any, NamedTuple
+
+from ._native import OPERANDS
+
+Tensors = list[Any]
+"""A tensor or None for each of `OPERANDS`. A forward call's list ends with `out`."""
+Options = tuple[Any, ...]
+"""`(layout, scale, causal, align, dropout, deterministic)`."""
+Results = tuple[Any, Any, Any]
+"""`(return_lse, return_stats, out_dtype)`."""
+
+BIAS, SEED, OUT, DQ = (OPERANDS.index(name) for name in ("bias", "seed", "out", "dq"))
+DROPOUT = 4
+
+DIFFERENTIABLE = (0, 1, 2, BIAS)
+"""Where the tensors lie whose gradients start at `DQ`."""
+
+
+class Packed(NamedTuple):
+    """Stands in for q when one tensor holds q, k and v."""
+
+    qkv: Any
+    axis: int
+
+
+def thirds(qkv: Any, axis: int) -> list[Any]:
+    """Views of the q, k and v in `qkv`."""
+    if not isinstance(axis, int):
+        raise TypeError(f"axis must be an int, not {type(axis).__name__}")
+    if not -qkv.ndim <= axis < qkv.ndim or qkv.shape[axis] != 3:
+        raise ValueError(f"qkv has shape {list(qkv.shape)}, but must have an axis {axis} of size 3")
+    return [qkv[(slice(None),) * (axis % qkv.ndim) + (third,)] for third in range(3)]
+
+
+def as_int64(seed: int) -> int:
+    """The signed integer with the same 64 bits."""
+    if not -(2**63) <= seed < 2**64:
+        raise ValueError(f"seed is {seed}, but must fit in 64 bits")
+    return seed - 2**64 if seed >= 2**63 else seed

@@ -1,0 +1,95 @@
+"""The two passes as torch operators, which is how tracers see them.
+
+An operator's arguments are flat. Both start with a call's input tensors, its options and its packing axis.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._arguments import DIFFERENTIABLE, DQ, OUT, Options, Tensors, thirds
+from . import direct
+
+_OPTIONS = ("str layout", "float? scale", "bool causal", "str align", "float? dropout", "bool deterministic")
+_SHARED = ("Tensor q", *(f"Tensor? {name}" for name in _native.OPERANDS[1:OUT]), *_OPTIONS, "int? axis")
+_FORWARD = (*_SHARED, "bool return_lse", "bool return_stats", "ScalarType? out_dtype")
+_BACKWARD = (
+    *_SHARED,
+    *(f"Tensor? {name}" for name in _native.OPERANDS[OUT:DQ]),
+    *(f"bool wants_{name}" for name in _native.OPERANDS[DQ:]),
+)
+# The tensors whose first axis, in a dense call, is the batch.
+_BATCHED = ("q", "k", "v", *_native.OPERANDS[OUT:DQ])
+
+
+def split(arguments: Sequence[Any]) -> tuple[Tensors, Options, int | None, Any]:
+    """Gives the input tensors, the options, the packing axis and the operator's own arguments."""
+    end = len(_SHARED)
+    return list(arguments[:OUT]), tuple(arguments[OUT : end - 1]), arguments[end - 1], tuple(arguments[end:])
+
+
+def run_attention(*arguments: Any) -> list[Tensor]:
+    """Gives out, then the LSE and the statistics if they are asked for."""
+    inputs, options, axis, results = split(arguments)
+    outputs = direct.attention(inputs, options, results, axis)
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
+
+
+def run_backward(*arguments: Any) -> list[Tensor]:
+    """Gives the gradients that are wanted."""
+    inputs, options, axis, own = split(arguments)
+    saved, wanted = own[: DQ - OUT], own[DQ - OUT :]
+    gradients = direct.backward([*inputs, *saved, *[None] * len(wanted)], options, wanted, axis)
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _fake_attention(*arguments: Any) -> list[Tensor]:
+    inputs, options, axis, (return_lse, return_stats, out_dtype) = split(arguments)
+    q, _, v = inputs[:3] if axis is None else thirds(inputs[0], axis)
+    if v is None:
+        raise TypeError("v must be a tensor, not None")
+    if q.ndim not in (3, 4):
+        raise ValueError(f"q has shape {list(q.shape)}, but must have four axes or, when packed, three")
+    rows = q.shape[:-1] if _native.has_heads_first(options) and q.ndim == 4 else q.transpose(-3, -2).shape[:-1]
+    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=out_dtype)
+    shapes = [rows] * return_lse + [(*rows, 2)] * return_stats
+    return [out, *(q.new_empty(shape, dtype=torch.float32) for shape in shapes)]
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    wanted = arguments[-len(DIFFERENTIABLE) :]
+    return [torch.empty_like(arguments[place]) for place, wants in zip(DIFFERENTIABLE, wanted, strict=True) if wants]
+
+
+def _vmap(operator: Any, schema: Sequence[str], info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
+    """A dense call takes the mapped axis into its batch. Any other runs once for each entry."""
+    size = info.batch_size
+
+    def mapped_first(x: Any, dim: int | None) -> Any:
+        return x if not isinstance(x, Tensor) else x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
+
+    mapped = [mapped_first(x, dim) for x, dim in zip(arguments, dims, strict=True)]
+    tensors = {name.split()[1]: x for name, x in zip(schema, mapped, strict=True) if isinstance(x, Tensor)}
+    if set(tensors) <= set(_BATCHED) and "k" in tensors and tensors["q"].ndim == 5:
+        folded = operator(*(x.flatten(0, 1) if isinstance(x, Tensor) else x for x in mapped))
+        outputs = [output.unflatten(0, tensors["q"].shape[:2]) for output in folded]
+    else:
+        each = [operator(*(x[entry] if isinstance(x, Tensor) else x for x in mapped)) for entry in range(size)]
+        outputs = [torch.stack(entries) for entries in zip(*each, strict=True)]
+    return outputs, [0] * len(outputs)
+
+
+def _define(name: str, schema: Sequence[str], run: Any, fake: Any) -> Any:
+    signature = f"({', '.join(schema)}) -> Tensor[]"
+    operator = torch.library.custom_op(f"rapt_attn::{name}", run, mutates_args=(), schema=signature)
+    operator.register_fake(fake)
+    operator.register_vmap(partial(_vmap, operator, schema))
+    return operator
+
+
+attention = _define("attention", _FORWARD, run_attention, _fake_attention)
+backward = _define("backward", _BACKWARD, run_backward, _fake_backward)
