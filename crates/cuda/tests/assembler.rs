@@ -71,7 +71,7 @@ fn assert_clean(forms: &[Form], widths: &[[usize; 2]]) {
         let problem = problem(form, widths);
         let mut complaints = Vec::new();
         for tiling in rapt_cuda::tilings(&problem).unwrap() {
-            let ptx = rapt_cuda::ptx_with(&problem, tiling).unwrap();
+            let ptx = rapt_cuda::ptx(&problem, Some(tiling)).unwrap().concat();
             complaints.extend(assemblers.iter().filter_map(|ptxas| {
                 complaint(ptxas, &ptx).map(|log| format!("{form:?} {widths:?}, {tiling}, {}\n{log}", ptxas.display()))
             }));

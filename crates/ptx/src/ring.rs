@@ -53,6 +53,12 @@ impl Ring {
         Self { data, full: self.full.nth(slot), empty: self.empty.nth(slot), ..self }
     }
 
+    /// Releases the slot of a ring that has only one, and carries no data, without waiting for it to be filled.
+    pub fn signal_free(self) {
+        assert_eq!((self.slots, self.slot_bytes), (1, 0));
+        self.empty.arrive();
+    }
+
     /// The filling end. Make it once, outside all loops.
     pub fn sender(self) -> Sender {
         Sender(Cursor { ring: self, slot: var(0), parity: var(1) })
@@ -71,11 +77,11 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// Waits on the current slot's entry of `ready` and moves on. Returns the slot's data and its entry of `done`.
-    fn next(&self, ready: Barrier, done: Barrier) -> (Shared, Barrier) {
+    /// Waits on the current slot's entry of `ready` and moves on. Returns its index, its data and its entry of `done`.
+    fn next(&self, ready: Barrier, done: Barrier) -> (I32, Shared, Barrier) {
         let (slot, parity) = self.advance();
         ready.nth(slot).wait(parity);
-        (self.ring.data.plus(slot * self.ring.slot_bytes), done.nth(slot))
+        (slot, self.ring.data.plus(slot * self.ring.slot_bytes), done.nth(slot))
     }
 
     /// Moves on, and returns the slot and the parity that were current.
@@ -101,14 +107,16 @@ pub struct Sender(Cursor);
 impl Sender {
     /// Waits for the next slot to be free.
     pub fn acquire(&self) -> Vacant {
-        let (data, full) = self.0.next(self.0.ring.empty, self.0.ring.full);
-        Vacant { data, full }
+        let (index, data, full) = self.0.next(self.0.ring.empty, self.0.ring.full);
+        Vacant { index, data, full }
     }
 }
 
 /// A slot to fill. One arrival at `full` hands it to the readers.
 #[must_use]
 pub struct Vacant {
+    /// Which of the ring's slots it is.
+    pub index: I32,
     /// Where the slot starts.
     pub data: Shared,
     /// What readers wait on.
@@ -129,8 +137,8 @@ pub struct Receiver(Cursor);
 impl Receiver {
     /// Waits for the next slot to be filled.
     pub fn wait(&self) -> Filled {
-        let (data, empty) = self.0.next(self.0.ring.full, self.0.ring.empty);
-        Filled { data, empty, cluster: self.0.ring.cluster }
+        let (index, data, empty) = self.0.next(self.0.ring.full, self.0.ring.empty);
+        Filled { index, data, empty, cluster: self.0.ring.cluster }
     }
 
     /// Passes over a slot that other warps read.
@@ -142,6 +150,8 @@ impl Receiver {
 /// A slot to read and then release.
 #[must_use]
 pub struct Filled {
+    /// Which of the ring's slots it is.
+    pub index: I32,
     data: Shared,
     empty: Barrier,
     cluster: i32,

@@ -72,6 +72,11 @@ impl SharedTile<'_> {
         Self { start: self.start.plus(first * self.shape.row_bytes() as i32), ..self }
     }
 
+    /// The matrix of this shape that starts where this one ends.
+    pub fn followed_by(self, shape: TileShape) -> Self {
+        Self { start: self.start.plus(self.shape.bytes() as i32), shape, ..self }
+    }
+
     /// These columns, the first of which starts a panel.
     pub fn columns(self, columns: Range<u32>) -> Self {
         let start = self.start.plus(self.shape.column_offset(columns.start) as i32);
@@ -101,11 +106,16 @@ impl SharedTile<'_> {
 
     /// Writes the warp's 16 rows from `first_row`, and makes them visible to the copy engine once the warp has met.
     pub fn write(self, first_row: I32, fragments: &Fragments) {
+        self.write_unpublished(first_row, fragments);
+        publish_shared();
+    }
+
+    /// Like [`SharedTile::write`], where [`publish_shared`] follows.
+    pub fn write_unpublished(self, first_row: I32, fragments: &Fragments) {
         for (column, block) in (0..).step_by(16).zip(fragments.0.chunks(4)) {
             let to = self.block_address(first_row, column).address();
             emit(Op::StoreMatrix { to, values: block.iter().map(|pair| pair.0).collect() });
         }
-        publish_shared();
     }
 }
 

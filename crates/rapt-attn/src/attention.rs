@@ -61,7 +61,7 @@ impl Attention {
 
     /// The PTX of the kernel that an H100 would run for these tensors. It needs no GPU.
     pub fn ptx(&self, specs: &Operands<TensorSpec>) -> Result<String> {
-        rapt_cuda::ptx(&Problem::new(&self.0, specs)?)
+        Ok(rapt_cuda::ptx(&Problem::new(&self.0, specs)?, None)?.concat())
     }
 }
 

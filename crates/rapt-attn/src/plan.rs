@@ -22,7 +22,7 @@ pub struct Plan {
 
 enum Kernel {
     Cpu(Box<rapt_cpu::Plan>),
-    Gpu(Box<rapt_cuda::Forward>),
+    Gpu(Box<rapt_cuda::Prepared>),
 }
 
 impl Plan {
@@ -32,7 +32,7 @@ impl Plan {
     pub(crate) fn new(device: &Device, problem: Problem, specs: &Operands<TensorSpec>) -> Result<Self> {
         let kernel = match device.gpu() {
             None => Kernel::Cpu(Box::new(rapt_cpu::Plan::new(&problem)?)),
-            Some(gpu) => Kernel::Gpu(Box::new(rapt_cuda::Forward::new(gpu, &problem)?)),
+            Some(gpu) => Kernel::Gpu(Box::new(rapt_cuda::Prepared::new(gpu, &problem)?)),
         };
         Ok(Self::with_kernel(device, problem, specs, kernel))
     }
@@ -45,7 +45,7 @@ impl Plan {
     pub fn alternatives(&self) -> Result<Vec<Self>> {
         let Some(gpu) = self.device.gpu() else { return Ok(Vec::new()) };
         let plan = |tiling| {
-            let kernel = Kernel::Gpu(Box::new(rapt_cuda::Forward::with_tiling(gpu, &self.problem, tiling)?));
+            let kernel = Kernel::Gpu(Box::new(rapt_cuda::Prepared::with_tiling(gpu, &self.problem, tiling)?));
             Ok(Self::with_kernel(&self.device, self.problem.clone(), &self.specs, kernel))
         };
         rapt_cuda::tilings(&self.problem)?.into_iter().map(plan).collect()
@@ -65,7 +65,7 @@ impl Plan {
     pub fn workspace_bytes(&self) -> usize {
         match &self.kernel {
             Kernel::Cpu(_) => 0,
-            Kernel::Gpu(forward) => forward.workspace_bytes(),
+            Kernel::Gpu(prepared) => prepared.workspace_bytes(),
         }
     }
 
@@ -121,14 +121,14 @@ impl Plan {
         match &self.kernel {
             // SAFETY: the caller vouches for the addresses, which are the host's.
             Kernel::Cpu(plan) => unsafe { self.problem.check_lengths(addresses).and_then(|()| plan.run(addresses)) },
-            Kernel::Gpu(forward) => {
-                let (bytes, alignment) = (forward.workspace_bytes(), Self::WORKSPACE_ALIGNMENT);
+            Kernel::Gpu(prepared) => {
+                let (bytes, alignment) = (prepared.workspace_bytes(), Self::WORKSPACE_ALIGNMENT);
                 ensure!(
                     bytes == 0 || (workspace != 0 && workspace.is_multiple_of(alignment)),
                     "workspace is at address {workspace:#x}, but the plan needs {bytes} bytes at a multiple of {alignment}"
                 );
                 // SAFETY: the caller vouches for the addresses, the workspace and the stream.
-                unsafe { forward.run(addresses, workspace, stream) }
+                unsafe { prepared.run(addresses, workspace, stream) }
             }
         }
     }
@@ -175,7 +175,7 @@ impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match &self.kernel {
             Kernel::Cpu(plan) => plan.fmt(f),
-            Kernel::Gpu(forward) => forward.fmt(f),
+            Kernel::Gpu(prepared) => prepared.fmt(f),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use cudarc::driver::sys::{CUevent_flags, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaGraph, CudaStream};
 use rapt_core::Addresses;
-use rapt_cuda::{Forward, Stream};
+use rapt_cuda::{Prepared, Stream};
 
 use crate::Result;
 
@@ -21,7 +21,7 @@ impl Clock {
     }
 
     /// Each plan's median microseconds.
-    pub fn race(&self, plans: &[Forward], addresses: &Addresses, workspace: u64) -> Result<Vec<f32>> {
+    pub fn race(&self, plans: &[Prepared], addresses: &Addresses, workspace: u64) -> Result<Vec<f32>> {
         let once = self.capture(&plans[0], addresses, workspace, 1)?;
         let estimate = self.time(&once)?.min(self.time(&once)?);
         let calls = ((SAMPLE_MICROSECONDS / estimate) as usize).clamp(1, 20);
@@ -43,7 +43,7 @@ impl Clock {
         Ok(samples.iter_mut().map(|times| *times.select_nth_unstable_by(ROUNDS / 2, f32::total_cmp).1).collect())
     }
 
-    fn capture(&self, plan: &Forward, addresses: &Addresses, workspace: u64, calls: usize) -> Result<CudaGraph> {
+    fn capture(&self, plan: &Prepared, addresses: &Addresses, workspace: u64, calls: usize) -> Result<CudaGraph> {
         self.0.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
         // SAFETY: the tensors were sized for this problem and are never freed.
         (0..calls).try_for_each(|_| unsafe { plan.run(addresses, workspace, Stream(self.0.cu_stream() as usize)) })?;

@@ -21,7 +21,7 @@ use std::error::Error;
 use std::sync::Arc;
 
 use notation::Case;
-use rapt_cuda::{Forward, Gpu};
+use rapt_cuda::{Gpu, Prepared};
 use tensors::Tensors;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -43,7 +43,7 @@ fn time(gpu: &Gpu, cases: &[Case]) -> Result<()> {
     let tensors = Tensors::random(gpu, &problems)?;
     let clock = clock::Clock::new()?;
     for (case, problem) in cases.iter().zip(&problems) {
-        let plans = case.tilings.iter().map(|(_, tiling)| Forward::with_tiling(gpu, problem, *tiling));
+        let plans = case.tilings.iter().map(|(_, tiling)| Prepared::with_tiling(gpu, problem, *tiling));
         let plans = plans.collect::<std::result::Result<Vec<_>, _>>()?;
         let times = clock.race(&plans, &tensors.addresses(gpu, case, problem)?, tensors.workspace)?;
         let times = case.tilings.iter().zip(times).map(|((name, _), time)| format!(" {name}={time:.2}"));
@@ -58,7 +58,7 @@ fn check(gpu: &Gpu, cases: &[Case]) -> Result<()> {
         let tensors = Tensors::random(gpu, std::slice::from_ref(&problem))?;
         let expected = tensors.reference(&case, &problem);
         for (name, tiling) in &case.tilings {
-            let plan = Forward::with_tiling(gpu, &problem, *tiling)?;
+            let plan = Prepared::with_tiling(gpu, &problem, *tiling)?;
             let error = tensors.error(gpu, &case, &problem, &plan, &expected)?;
             println!("{} : {name} {error:.1e} {}", case.name, if error < 4e-3 { "ok" } else { "WRONG" });
         }
@@ -69,7 +69,7 @@ fn check(gpu: &Gpu, cases: &[Case]) -> Result<()> {
 fn write_ptx(folder: &str, cases: &[Case]) -> Result<()> {
     for case in cases {
         for (name, tiling) in &case.tilings {
-            match rapt_cuda::ptx_with(&case.problem()?, *tiling) {
+            match rapt_cuda::ptx(&case.problem()?, Some(*tiling)).map(|kernels| kernels.concat()) {
                 Ok(text) => std::fs::write(format!("{folder}/{}-{name}.ptx", case.structure()), text)?,
                 Err(error) => eprintln!("{}: {error}", case.structure()),
             }

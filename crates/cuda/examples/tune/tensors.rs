@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 use rapt_core::{Addresses, DType, Operand, Problem, reference};
-use rapt_cuda::{Forward, Gpu, Stream};
+use rapt_cuda::{Gpu, Prepared, Stream};
 
 use crate::Result;
 use crate::notation::Case;
@@ -64,7 +64,7 @@ impl Tensors {
     }
 
     /// The output's relative L2 error.
-    pub fn error(&self, gpu: &Gpu, case: &Case, problem: &Problem, plan: &Forward, expected: &[f64]) -> Result<f64> {
+    pub fn error(&self, gpu: &Gpu, case: &Case, problem: &Problem, plan: &Prepared, expected: &[f64]) -> Result<f64> {
         let mut out = vec![0xFF; self.tensor_bytes as usize];
         // SAFETY: every buffer was sized for this problem.
         unsafe {

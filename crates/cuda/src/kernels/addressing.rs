@@ -1,10 +1,11 @@
 //! How kernels reach tensors: element by element, or a tile at a time through the copy engine.
 
-use rapt_core::{Operand, Sequences, Span, Storage, View};
+use rapt_core::{DType, Operand, Sequences, Span, Storage, View};
 use rapt_ptx::device::TensorMap;
+use rapt_ptx::ir::Half;
 use rapt_ptx::*;
 
-use super::Call;
+use super::{Call, Structure};
 
 /// Whether a tensor map can describe `view`.
 pub fn is_tileable(view: &View) -> bool {
@@ -51,6 +52,11 @@ impl Elements {
         Self::declare_at(parameters, move |call| call.tensor(operand))
     }
 
+    /// The operand, if the call has it.
+    pub fn declare_given(parameters: &mut Parameters<Call>, structure: &Structure, operand: Operand) -> Option<Self> {
+        structure.has(operand).then(|| Self::declare(parameters, operand))
+    }
+
     pub fn declare_at(
         parameters: &mut Parameters<Call>,
         tensor: impl Fn(&Call) -> (u64, View) + Copy + Send + Sync + 'static,
@@ -68,6 +74,11 @@ impl Elements {
         ElementRow { start, stride: self.strides[3] }
     }
 
+    /// A row of the transposed matrix.
+    pub fn column(&self, entry: I32, head: I32, column: I32) -> ElementRow {
+        ElementRow { start: self.row(entry, head, var(0)).at(column), stride: self.strides[2] }
+    }
+
     /// The only row of a one-dimensional tensor.
     pub fn vector(&self) -> ElementRow {
         ElementRow { start: self.start, stride: self.strides[3] }
@@ -78,6 +89,26 @@ impl ElementRow {
     pub fn at(self, column: I32) -> Global {
         self.start.plus(column.widen() * self.stride)
     }
+
+    /// An element of type `dtype`, as a float.
+    pub fn read(self, column: I32, dtype: DType) -> F32 {
+        let element = self.at(column);
+        match dtype {
+            DType::Bool => element.load_bytes(1).eq(0).select(0.0, 1.0),
+            DType::F16 => element.load_bytes(2).unpack(Half::F16)[0],
+            DType::BF16 => element.load_bytes(2).unpack(Half::BF16)[0],
+            DType::F32 => element.load(),
+            DType::F64 => narrow(element.load()),
+            DType::I32 | DType::I64 => unreachable!("validation admits integers only as lengths and seeds"),
+        }
+    }
+}
+
+/// Rounds a double so that a finite one stays finite: the lowest double must not hide a key.
+fn narrow(bits: U64) -> F32 {
+    let is_finite = (bits + bits).lt(f64::INFINITY.to_bits() << 1);
+    let rounded = bits.narrow_double();
+    is_finite.select(rounded.max(f32::MIN).min(f32::MAX), rounded)
 }
 
 /// A tensor that the copy engine moves in tiles, without ever touching a row outside the sequence.
@@ -88,13 +119,11 @@ impl ElementRow {
 pub struct Tiles {
     map: TensorMapParameter,
     pub shape: TileShape,
-    /// CTAs that each load a share of the rows for all.
-    cluster: u32,
 }
 
 impl Tiles {
-    pub fn declare(parameters: &mut Parameters<Call>, operand: Operand, shape: TileShape, cluster: u32) -> Self {
-        let box_rows = shape.rows / cluster;
+    pub fn declare(parameters: &mut Parameters<Call>, operand: Operand, shape: TileShape) -> Self {
+        let box_rows = shape.rows;
         let map = parameters.tensor_map(move |call| {
             let (address, view) = call.tensor(operand);
             // An empty tensor may have any address and strides. No tile of it is ever moved.
@@ -110,7 +139,7 @@ impl Tiles {
                 swizzle: shape.swizzle,
             }
         });
-        Self { map, shape, cluster }
+        Self { map, shape }
     }
 
     pub fn warm(&self) {
@@ -118,10 +147,14 @@ impl Tiles {
     }
 
     /// Fills `slot` with the tile that starts at row `first` of `rows`.
-    pub fn load(&self, slot: Vacant, rows: Rows, first: I32) {
-        let share = (cta_index() & (self.cluster as i32 - 1)) * self.box_rows();
+    pub fn fill(&self, slot: Vacant, rows: Rows, first: I32) {
         slot.full.arrive_expecting(self.shape.bytes());
-        self.map.load(self.shape.at(&slot.data), share, self.window(rows, first + share), slot.full, self.cluster);
+        self.load(slot.data, slot.full, rows, first);
+    }
+
+    /// Starts copying that tile, whose bytes `done` is expecting.
+    pub fn load(&self, to: Shared, done: Barrier, rows: Rows, first: I32) {
+        self.map.load(self.shape.at(&to), var(0), self.window(rows, first), done, 1);
     }
 
     pub fn prefetch(&self, rows: Rows, first: I32) {
@@ -130,16 +163,12 @@ impl Tiles {
 
     pub fn store(&self, tile: SharedTile, rows: Rows, first: I32, first_column: u32) {
         self.map.store(tile, first_column, self.window(rows, first));
-        commit_stores();
-    }
-
-    fn box_rows(&self) -> i32 {
-        (self.shape.rows / self.cluster) as i32
     }
 
     fn window(&self, rows: Rows, first: I32) -> [I32; 4] {
-        let end = (first + self.box_rows()).min(rows.count);
-        let missing = (first + self.box_rows() - end).min(self.box_rows());
+        let box_rows = self.shape.rows as i32;
+        let end = (first + box_rows).min(rows.count);
+        let missing = (first + box_rows - end).min(box_rows);
         [missing, rows.start + end, rows.head, rows.entry]
     }
 }

@@ -6,7 +6,7 @@ use super::Call;
 
 pub fn generate() -> Program<Call> {
     record("rapt_clear", WARP, 1, |parameters, _| {
-        let counter = Global(parameters.scalar(Call::counter));
+        let counter = Global(parameters.scalar(|call: &Call| call.counter(0)));
         admit_later_grids();
         await_earlier_grids();
         when(elect(), || counter.store(var(0i32)));

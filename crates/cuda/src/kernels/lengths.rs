@@ -6,6 +6,7 @@ use rapt_core::{DType, Integer, Operand, Operands, Sequences, Span, Storage, Vis
 use rapt_ptx::*;
 
 use super::addressing::Elements;
+use super::schedule::UNIT_ROWS;
 use super::{Call, Structure};
 
 #[derive(Clone, Copy)]
@@ -35,15 +36,44 @@ impl Integer for Int {
     }
 }
 
-/// One past the last key that `query` sees.
-pub fn key_end(visibility: Visibility, query: I32, queries: I32, keys: I32) -> I32 {
-    visibility.key_end(Int(query), Int(queries), Int(keys)).0
+/// A sequence's scores: how many there are each way, and which are visible.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub visibility: Visibility,
+    pub queries: I32,
+    pub keys: I32,
+}
+
+impl Extent {
+    /// One past the last key that `query` sees.
+    pub fn key_end(self, query: I32) -> I32 {
+        self.visibility.key_end(Int(query), Int(self.queries), Int(self.keys)).0
+    }
+
+    /// One past the last key that any query of the unit from `first_row` sees.
+    pub fn unit_key_end(self, first_row: I32) -> I32 {
+        let last_row = (first_row + UNIT_ROWS).min(self.queries) - 1;
+        first_row.lt(self.queries).select(self.key_end(last_row), 0)
+    }
+}
+
+/// The first index below `end` at which `is_before` is false, or else `end`. It must never turn true again.
+pub fn partition_point(end: I32, is_before: impl FnOnce(I32) -> Pred) -> I32 {
+    let (low, high) = (var(0), var(end));
+    repeat(|exit| {
+        exit.when(low.ge(high));
+        let middle = low + ((high - low) >> 1);
+        let is_before = is_before(middle);
+        low.set(is_before.select(middle + 1, low));
+        high.set(is_before.select(high, middle));
+    });
+    low
 }
 
 /// The queries' or the keys' side of a batch.
 pub struct Lengths {
-    sequences: Sequences,
-    slots: I32,
+    pub sequences: Sequences,
+    pub slots: I32,
     tables: Operands<(Elements, DType)>,
 }
 

@@ -2,12 +2,15 @@
 
 mod addressing;
 mod clear;
+mod dropout;
 pub mod hopper;
 mod lengths;
-mod repack;
+pub mod repack;
 pub mod schedule;
 mod scores;
 mod softmax;
+pub mod summary;
+pub mod zero;
 
 use std::sync::Arc;
 
@@ -16,19 +19,24 @@ use rapt_ptx::Program;
 use rapt_ptx::ir::Half;
 
 pub use addressing::is_tileable;
-pub use repack::ROWS_PER_CTA as REPACKED_ROWS_PER_CTA;
 
-use crate::plan::Plan;
+use crate::plan::{Grid, Plan};
+use hopper::{backward, forward};
 
 /// Names a kernel: equal kinds generate equal code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// Zeroes the tile counter.
     Clear,
-    /// Copies an input into the workspace.
-    Repack(Operand),
-    /// Attention on Hopper.
-    Hopper(Structure, hopper::Tiling),
+    /// Copies an operand into the workspace, or out of it.
+    Repack(Operand, repack::Direction),
+    Forward(Structure, forward::Tiling),
+    /// Zeroes the gradients of slots in no sequence.
+    Zero(Structure),
+    /// Prepares the ledger for the backward pass.
+    Summary(Structure),
+    /// One of the backward pass's sweeps, and its index among them.
+    Backward(Structure, backward::Sweep, usize),
 }
 
 impl Kind {
@@ -36,8 +44,11 @@ impl Kind {
     pub fn generate(&self) -> Program<Call> {
         match self {
             Self::Clear => clear::generate(),
-            Self::Repack(operand) => repack::generate(*operand),
-            Self::Hopper(structure, tiling) => hopper::generate(structure, *tiling),
+            Self::Repack(operand, direction) => repack::generate(*operand, *direction),
+            Self::Forward(structure, tiling) => forward::generate(structure, *tiling),
+            Self::Zero(structure) => zero::generate(structure),
+            Self::Summary(structure) => summary::generate(structure),
+            Self::Backward(structure, sweep, index) => backward::generate(structure, *sweep, *index),
         }
     }
 }
@@ -56,6 +67,7 @@ pub struct Structure {
     pub visibility: Visibility,
     /// Absent when the softmax can apply the scale itself, and nothing else happens to a score.
     pub score: Option<ScoreProgram>,
+    pub has_dropout: bool,
     /// Whether the output's rows are contiguous and aligned.
     pub tileable_out: bool,
 }
@@ -63,7 +75,6 @@ pub struct Structure {
 impl Structure {
     /// The structure of a problem whose inputs are of type `half`.
     pub fn of(problem: &Problem, half: Half) -> Self {
-        let plain = problem.folds_scale();
         Self {
             half,
             dtypes: problem.views.map(|_, view| view.dtype),
@@ -72,9 +83,15 @@ impl Structure {
             queries: problem.queries,
             keys: problem.keys,
             visibility: if problem.visibility.causal { problem.visibility } else { Visibility::default() },
-            score: (!plain).then(|| problem.score.clone()),
+            score: (!problem.folds_scale()).then(|| problem.score.clone()),
+            has_dropout: problem.dropout.is_some(),
             tileable_out: is_tileable(&problem.views[Operand::Out]),
         }
+    }
+
+    /// Whether the call has this operand.
+    pub fn has(&self, operand: Operand) -> bool {
+        self.dtypes.get(operand).is_some()
     }
 
     /// Whether the host knows every length.
@@ -113,8 +130,13 @@ impl Call {
         }
     }
 
-    /// The address of the tile counter, or zero if there is none.
-    fn counter(&self) -> u64 {
-        if self.plan.workspace.has_counter { self.workspace } else { 0 }
+    /// The grid of the `index`th attention kernel.
+    fn grid(&self, index: usize) -> &Grid {
+        &self.plan.attention[index].1
+    }
+
+    /// The address of its tile counter, or zero if there is none.
+    fn counter(&self, index: usize) -> u64 {
+        if self.plan.workspace.has_counters { self.workspace + 4 * index as u64 } else { 0 }
     }
 }

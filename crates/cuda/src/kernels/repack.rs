@@ -1,6 +1,7 @@
-//! The kernel that copies an input which the copy engine cannot read into aligned, contiguous rows.
+//! The kernel that copies between a tensor which the copy engine cannot reach, and aligned, contiguous rows.
 
-use rapt_core::Operand;
+use rapt_core::{DType, Operand};
+use rapt_ptx::ir::Half;
 use rapt_ptx::*;
 
 use super::Call;
@@ -9,10 +10,21 @@ use super::addressing::Elements;
 /// Each warp copies one row.
 pub const ROWS_PER_CTA: u32 = 8;
 
-pub fn generate(operand: Operand) -> Program<Call> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    /// Into the workspace.
+    In,
+    /// Likewise, from float32.
+    Rounding(Half),
+    /// Out of the workspace.
+    Out,
+}
+
+pub fn generate(operand: Operand, direction: Direction) -> Program<Call> {
     record("rapt_repack", ROWS_PER_CTA * WARP, 1, |parameters, _| {
-        let from = Elements::declare_at(parameters, move |call| call.given(operand));
-        let to = Elements::declare(parameters, operand);
+        let given = Elements::declare_at(parameters, move |call| call.given(operand));
+        let copy = Elements::declare(parameters, operand);
+        let (from, to) = if direction == Direction::Out { (copy, given) } else { (given, copy) };
         // An axis that the input only repeats has stride 0 in the copy too, and is written once.
         let size = move |call: &Call, axis: usize| {
             let (_, view) = call.tensor(operand);
@@ -29,7 +41,11 @@ pub fn generate(operand: Operand) -> Program<Call> {
         let column = lane();
         repeat(|exit| {
             exit.when(column.ge(width) | entry.ge(batch));
-            to.at(column).store_bytes(2, from.at(column).load_bytes(2));
+            let bits = match direction {
+                Direction::Rounding(half) => U32::pack(half, [from.read(column, DType::F32); 2]),
+                _ => from.at(column).load_bytes(2),
+            };
+            to.at(column).store_bytes(2, bits);
             column.set(column + WARP as i32);
         });
     })

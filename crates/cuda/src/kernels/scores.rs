@@ -1,11 +1,11 @@
 //! What happens to a block of `q·k` before the softmax: the score expression, and hiding keys by position.
 
 use rapt_core::{DType, Operand, Operands, ScoreOp, ScoreProgram, Visibility};
-use rapt_ptx::ir::Half;
+
 use rapt_ptx::*;
 
-use super::addressing::{ElementRow, Elements};
-use super::lengths::key_end;
+use super::addressing::Elements;
+use super::lengths::Extent;
 use super::schedule::Unit;
 use super::softmax::Scale;
 use super::{Call, Structure};
@@ -22,7 +22,7 @@ pub struct Scores {
     visibility: Visibility,
     program: Option<ScoreProgram>,
     captured: Operands<Captured>,
-    scale: F32,
+    pub scale: F32,
     /// What the softmax must still multiply scores by.
     pub remaining_scale: Scale,
 }
@@ -49,8 +49,54 @@ impl Scores {
 
     /// Starts on the 16 rows of `unit` that begin at `warp_row`.
     pub fn of_warp(&self, unit: Unit, warp_row: I32) -> WarpScores<'_> {
-        let shared_end = key_end(self.visibility, unit.first_row() + warp_row, unit.queries().len, unit.keys().len);
+        let shared_end = unit.extent(self.visibility).key_end(unit.first_row() + warp_row);
         WarpScores { scores: self, unit, warp_row, shared_end: shared_end.uniform() }
+    }
+
+    /// Turns a warp's products into the softmax's input, where the rows are 16 keys and the columns are queries.
+    pub fn modify_transposed(
+        &self,
+        block: &Accumulator,
+        [sequence, head]: [I32; 2],
+        extent: impl Fn() -> Extent,
+        first_key: I32,
+        first_query: I32,
+    ) {
+        let keys = [0, 1].map(|row| first_key + Accumulator::row_in_warp(row));
+        let query = |index| first_query + Accumulator::first_column() + Accumulator::column_offset(index);
+        let columns =
+            self.captured.map(|_, tensor| keys.map(|j| tensor.elements.column(sequence, head, j.min(tensor.last[1]))));
+        self.evaluate(block, |tensor, operand, row, index| {
+            columns[operand][row].read(query(index).min(tensor.last[0]), tensor.dtype)
+        });
+
+        // Queries past the end have no weight in any case, unless the expression makes NaN of them.
+        let overhangs =
+            self.program.as_ref().map_or(var(false), |_| (first_query + block.columns() as i32).gt(extent().queries));
+        when(((first_key + 16).gt(extent().key_end(first_query)) | overhangs).any_in_warp(), || {
+            let extent = extent();
+            block.update(|score, row, index| {
+                let is_visible = keys[row].lt(extent.key_end(query(index))) & query(index).lt(extent.queries);
+                is_visible.select(score, f32::NEG_INFINITY)
+            });
+        });
+    }
+
+    /// Applies the score expression, if there is one; `read` gives a captured tensor's entry by row and index.
+    fn evaluate(&self, block: &Accumulator, read: impl Fn(&Captured, Operand, usize, usize) -> F32) {
+        let Some(program) = &self.program else { return };
+        block.update(|product, row, index| {
+            let mut values: Vec<F32> = Vec::new();
+            for op in program.ops() {
+                values.push(match *op {
+                    ScoreOp::Score => product * self.scale,
+                    ScoreOp::Load(operand) => read(&self.captured[operand], operand, row, index),
+                    ScoreOp::Add(a, b) => values[a] + values[b],
+                    ScoreOp::Keep { keep, value } => values[keep].eq(0.0).select(f32::NEG_INFINITY, values[value]),
+                });
+            }
+            values[values.len() - 1]
+        });
     }
 }
 
@@ -65,8 +111,8 @@ pub struct WarpScores<'a> {
 impl WarpScores<'_> {
     /// Turns the products of the block that starts at `first_key` into the softmax's input.
     pub fn modify(&self, block: &Accumulator, first_key: I32) {
-        if let Some(program) = &self.scores.program {
-            self.evaluate(program, block, first_key);
+        if self.scores.program.is_some() {
+            self.evaluate(block, first_key);
         }
         when((first_key + block.columns() as i32).gt(self.shared_end), || self.hide(block, first_key));
     }
@@ -77,10 +123,8 @@ impl WarpScores<'_> {
     }
 
     fn hide(&self, block: &Accumulator, first_key: I32) {
-        let (queries, keys) = (self.unit.queries().len, self.unit.keys().len);
-        let visible = self.queries().map(|query| {
-            Accumulator::elements_before(key_end(self.scores.visibility, query, queries, keys) - first_key)
-        });
+        let extent = self.unit.extent(self.scores.visibility);
+        let visible = self.queries().map(|query| Accumulator::elements_before(extent.key_end(query) - first_key));
         // The assembler moves a bit mask into predicates seven at a time, which beats comparing each column.
         let masks = visible.map(|count| [0, 32].map(|skip| (var(1u32) << (count - skip).max(0).cast::<u32>()) - 1));
         block.update(|score, row, index| {
@@ -88,45 +132,14 @@ impl WarpScores<'_> {
         });
     }
 
-    fn evaluate(&self, program: &ScoreProgram, block: &Accumulator, first_key: I32) {
+    fn evaluate(&self, block: &Accumulator, first_key: I32) {
         let (sequence, head, queries) = (self.unit.sequence(), self.unit.head(), self.queries());
         let captured = &self.scores.captured;
         let rows =
             captured.map(|_, tensor| queries.map(|i| tensor.elements.row(sequence, head, i.min(tensor.last[0]))));
         let first_key = first_key + Accumulator::first_column();
-        block.update(|product, row, index| {
-            let key = first_key + Accumulator::column_offset(index);
-            let mut values: Vec<F32> = Vec::new();
-            for op in program.ops() {
-                values.push(match *op {
-                    ScoreOp::Score => product * self.scores.scale,
-                    ScoreOp::Load(operand) => captured[operand].read(rows[operand][row], key),
-                    ScoreOp::Add(a, b) => values[a] + values[b],
-                    ScoreOp::Keep { keep, value } => values[keep].eq(0.0).select(f32::NEG_INFINITY, values[value]),
-                });
-            }
-            values[values.len() - 1]
+        self.scores.evaluate(block, |tensor, operand, row, index| {
+            rows[operand][row].read((first_key + Accumulator::column_offset(index)).min(tensor.last[1]), tensor.dtype)
         });
     }
-}
-
-impl Captured {
-    fn read(&self, row: ElementRow, key: I32) -> F32 {
-        let element = row.at(key.min(self.last[1]));
-        match self.dtype {
-            DType::Bool => element.load_bytes(1).eq(0).select(0.0, 1.0),
-            DType::F16 => element.load_bytes(2).unpack(Half::F16)[0],
-            DType::BF16 => element.load_bytes(2).unpack(Half::BF16)[0],
-            DType::F32 => element.load(),
-            DType::F64 => narrow(element.load()),
-            DType::I32 | DType::I64 => unreachable!("validation admits no integer mask or bias"),
-        }
-    }
-}
-
-/// Rounds a double so that a finite one stays finite: the lowest double must not hide a key.
-fn narrow(bits: U64) -> F32 {
-    let is_finite = (bits + bits).lt(f64::INFINITY.to_bits() << 1);
-    let rounded = bits.narrow_double();
-    is_finite.select(rounded.max(f32::MIN).min(f32::MAX), rounded)
 }

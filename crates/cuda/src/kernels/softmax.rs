@@ -65,24 +65,41 @@ pub struct Softmax {
 pub struct Totals {
     /// Normalise the output; infinite for a row that saw no key.
     pub factors: [F32; 2],
-    /// The log-sum-exp of one row: the first in even lanes, the second in odd ones.
+    /// This and the saved statistics below are of one row only: see [`Totals::own_row`].
     pub lse: F32,
+    pub reference: F32,
+    pub log_sum: F32,
 }
 
 impl Totals {
+    /// The `lse`, `reference` and `log_sum` of a row that saw no key.
+    const BLANK: [f32; 3] = [f32::NEG_INFINITY, 0.0, f32::NEG_INFINITY];
+
     /// The totals of rows that saw no key.
     pub fn blank() -> Self {
-        Self { factors: [var(f32::INFINITY), var(f32::INFINITY)], lse: var(f32::NEG_INFINITY) }
+        let [lse, reference, log_sum] = Self::BLANK.map(var);
+        Self { factors: [var(f32::INFINITY), var(f32::INFINITY)], lse, reference, log_sum }
     }
 
     pub fn set(self, other: Self) {
         (0..2).for_each(|row| self.factors[row].set(other.factors[row]));
-        self.lse.set(other.lse);
+        self.statistics().into_iter().zip(other.statistics()).for_each(|(own, value)| own.set(value));
     }
 
-    /// The entry of `rows` for the row whose log-sum-exp this lane has.
-    pub fn lse_row<T: Scalar>(rows: [Reg<T>; 2]) -> Reg<T> {
+    /// Gives the rows that are blank a factor of zero, and the statistics of a row that saw no key.
+    pub fn clear_rows(self, is_blank: [Pred; 2]) {
+        (0..2).for_each(|row| self.factors[row].set(is_blank[row].select(0.0, self.factors[row])));
+        let is_blank = Self::own_row(is_blank.map(|is_blank| is_blank.select(1, 0))).eq(1);
+        self.statistics().into_iter().zip(Self::BLANK).for_each(|(own, blank)| own.set(is_blank.select(blank, own)));
+    }
+
+    /// The entry of `rows` for the row whose statistics this lane has: the first in even lanes, the second in odd ones.
+    pub fn own_row<T: Scalar>(rows: [Reg<T>; 2]) -> Reg<T> {
         (lane() & 1).eq(0).select(rows[0], rows[1])
+    }
+
+    fn statistics(self) -> [F32; 3] {
+        [self.lse, self.reference, self.log_sum]
     }
 }
 
@@ -91,7 +108,7 @@ impl Totals {
 pub struct Scale {
     natural: F32,
     /// Times log₂e. As a launch argument, it spares every score a register read.
-    binary: F32,
+    pub binary: F32,
 }
 
 impl Scale {
@@ -146,11 +163,15 @@ impl Softmax {
 
     /// The output is divided by the weights that went into it; the log-sum-exp is of the unrounded ones.
     pub fn totals(&self) -> Totals {
-        let reference = self.reference(Totals::lse_row(self.max));
-        let exponent = Totals::lse_row(self.sum.map(quad_sum)).log2() - reference.offset;
+        let max = Totals::own_row(self.max);
+        let Reference { subtrahend, offset, .. } = self.reference(max);
+        let exponent_of_max = (max - subtrahend).mul_add(self.scale.binary, offset);
+        let log_sum = (Totals::own_row(self.sum.map(quad_sum)).log2() - exponent_of_max) * LN_2;
         Totals {
             factors: [0, 1].map(|row| quad_sum(self.sum[row] + self.excess[row]).recip()),
-            lse: reference.subtrahend.mul_add(self.scale.natural, exponent * LN_2),
+            lse: max.mul_add(self.scale.natural, log_sum),
+            reference: max,
+            log_sum,
         }
     }
 

@@ -1,9 +1,8 @@
 //! The few tilings that a structure is ever compiled with. They follow from the registers and shared memory it leaves.
 
-use rapt_ptx::device::Swizzle;
-
 use crate::Tiling;
 use crate::kernels::Structure;
+use crate::kernels::hopper::best_swizzle;
 
 /// The shape of a class, before it is fitted to a structure.
 struct Family {
@@ -36,13 +35,14 @@ impl Family {
         tilings.find(|tiling| {
             // A score expression's loads are all in flight at once.
             let loads = structure.score.as_ref().map_or(0, |_| tiling.block_keys as i32);
-            tiling.fits(structure) && tiling.spare_registers(structure) >= self.working_registers + loads
+            let draws = if structure.has_dropout { 16 } else { 0 };
+            tiling.fits(structure) && tiling.spare_registers(structure) >= self.working_registers + loads + draws
         })
     }
 
     /// Best first. A second slot for queries is worth more than a third for keys, unless blocks are narrow.
     fn bufferings(&self, structure: &Structure, block_keys: u32) -> impl Iterator<Item = Tiling> {
-        let swizzle = swizzle(structure);
+        let swizzle = best_swizzle(structure);
         let enough = if block_keys >= 96 { 2 } else { 3 };
         let whole = structure.v_width;
         let choices = [
@@ -67,14 +67,8 @@ impl Family {
             takes_turns: self.consumers > 1,
             overlap: self.overlap,
             staged_panels: can_stage * staged_columns.min(whole).div_ceil(swizzle as u32 / 2),
-            cluster: 1,
+
             swizzle,
         })
     }
-}
-
-/// Panels of 64 columns take the fewest copies, but where panels of 32 pad less, the room is worth more.
-fn swizzle(structure: &Structure) -> Swizzle {
-    let padded = |columns| [structure.qk_width, structure.v_width].map(|width| width.next_multiple_of(columns));
-    if padded(32) == padded(64) { Swizzle::B128 } else { Swizzle::B64 }
 }

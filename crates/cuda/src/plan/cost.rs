@@ -57,7 +57,7 @@ struct Demand {
 
 impl Estimate<'_> {
     fn clocks(&self, device: &Properties) -> f64 {
-        let grid = Grid::new(self.problem, self.structure, self.tiling, device);
+        let grid = Grid::forward(self.problem, self.structure, self.tiling, device);
         if grid.ctas == 0 {
             return 0.0;
         }
@@ -81,12 +81,8 @@ impl Estimate<'_> {
         longest.max(total / ctas + ((tiles / ctas).ceil() - tiles / ctas) * last)
     }
 
-    fn group(&self) -> usize {
-        self.problem.heads() / self.problem.kv_heads()
-    }
-
     fn units(&self, queries: usize) -> usize {
-        queries.div_ceil(UNIT_ROWS as usize) * self.group()
+        queries.div_ceil(UNIT_ROWS as usize) * self.problem.group()
     }
 
     /// The time of a stream's tile of this rank.
@@ -94,7 +90,7 @@ impl Estimate<'_> {
         let consumers = self.tiling.consumers as usize;
         let mut tile = Demand::default();
         for index in (0..self.units(queries)).rev().skip(rank * consumers).take(consumers) {
-            let last_row = ((index / self.group() + 1) * UNIT_ROWS as usize).min(queries) - 1;
+            let last_row = ((index / self.problem.group() + 1) * UNIT_ROWS as usize).min(queries) - 1;
             let unit =
                 self.unit(self.structure.visibility.key_end(last_row as i64, queries as i64, keys as i64) as u32);
             tile = Demand {

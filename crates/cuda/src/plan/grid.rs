@@ -5,6 +5,7 @@ use rapt_ptx::device::Properties;
 
 use crate::Tiling;
 use crate::kernels::Structure;
+use crate::kernels::hopper::backward::Sweep;
 use crate::kernels::schedule::{Pairing, UNIT_ROWS};
 
 /// The sizes that a kernel's scheduler works from.
@@ -17,6 +18,8 @@ pub struct Grid {
     pub pairing: Pairing,
     /// The keys from which a sequence is started before others.
     pub long_sequence: i32,
+    /// About how many tiles the heads that take turns should have between them.
+    pub interleaved_tiles: i32,
     /// Whether CTAs draw tiles from a counter.
     pub needs_counter: bool,
 }
@@ -40,22 +43,22 @@ pub fn typical_lengths(problem: &Problem) -> (usize, usize) {
 }
 
 impl Grid {
-    pub fn new(problem: &Problem, structure: &Structure, tiling: Tiling, device: &Properties) -> Self {
+    pub fn forward(problem: &Problem, structure: &Structure, tiling: Tiling, device: &Properties) -> Self {
         let units = most_units(problem) as usize;
         if units == 0 {
             return Self::default();
         }
-        let (queries, keys) = typical_lengths(problem);
-        let (group, tile_units) = (problem.heads() / problem.kv_heads(), (tiling.consumers * tiling.cluster) as usize);
+        let (queries, _) = typical_lengths(problem);
+        let (group, tile_units) = (problem.group(), tiling.consumers as usize);
         let streams = problem.batch * problem.kv_heads();
         let tiles_per_stream = (queries.div_ceil(UNIT_ROWS as usize) * group).div_ceil(tile_units);
         let most_tiles = match problem.queries.storage {
             Storage::Batched => streams * tiles_per_stream,
             _ => (units / tile_units + streams + 2 * problem.kv_heads()).min(units),
         };
-        let workers = most_tiles.min((device.multiprocessors / tiling.cluster).max(1) as usize);
+        let workers = most_tiles.min(device.multiprocessors as usize);
         let mut grid = Self {
-            ctas: workers as u32 * tiling.cluster,
+            ctas: workers as u32,
             streams: streams.min(units) as i32,
             tiles_per_stream: tiles_per_stream as i32,
             ..Self::default()
@@ -65,12 +68,31 @@ impl Grid {
             let spare_rounds = i32::from(tiles_per_stream >= 6);
             grid.pairing = Pairing::new(grid.streams, grid.tiles_per_stream, workers as i32, spare_rounds);
         } else {
-            // Packed sequences reach far above their mean; padded ones only lie below their slots.
-            grid.long_sequence =
-                if problem.keys.storage == Storage::Batched { keys / 2 } else { (2 * keys).min(Problem::MAX_AXIS) }
-                    as i32;
+            grid.long_sequence = long_sequence(problem);
+            grid.interleaved_tiles = 2 * workers as i32;
             grid.needs_counter = most_tiles > 2 * workers;
         }
         grid
     }
+
+    pub fn backward(problem: &Problem, sweep: Sweep, device: &Properties) -> Self {
+        let ctas = most_key_tiles(problem, sweep.tile_keys()).min(device.multiprocessors.into()) as u32;
+        // A tile should start about two steps after the one before it: enough not to wait for it, and few enough to find
+        // its queries and sums in the cache. Causal tiles average half the steps.
+        let rounds = 1 + usize::from(problem.visibility.causal);
+        let interleaved_tiles = (rounds * ctas as usize / problem.group().max(1)) as i32;
+        Self { ctas, long_sequence: long_sequence(problem), interleaved_tiles, needs_counter: true, ..Self::default() }
+    }
+}
+
+/// The most tiles of this many keys that a problem can have, whatever its lengths.
+pub fn most_key_tiles(problem: &Problem, tile_keys: u32) -> u128 {
+    let (batch, tiles) = (problem.batch as u128, problem.key_slots().div_ceil(tile_keys as usize).max(1) as u128);
+    problem.kv_heads() as u128 * if problem.keys.storage == Storage::Batched { batch * tiles } else { batch + tiles }
+}
+
+/// Packed sequences reach far above their mean; padded ones only lie below their slots.
+fn long_sequence(problem: &Problem) -> i32 {
+    let (_, keys) = typical_lengths(problem);
+    (if problem.keys.storage == Storage::Batched { keys / 2 } else { (2 * keys).min(Problem::MAX_AXIS) }) as i32
 }

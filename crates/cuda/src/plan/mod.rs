@@ -3,17 +3,21 @@
 mod classes;
 mod cost;
 mod grid;
+mod sweeps;
 mod workspace;
 
 use std::fmt;
 
-use rapt_core::{DType, Error, Operand, Pass, Problem, Result};
+use rapt_core::{DType, Error, Operand, Pass, Problem, Result, Storage};
 use rapt_ptx::device::Properties;
 use rapt_ptx::ir::Half;
 
+pub use grid::Grid;
+
 use crate::Tiling;
-use crate::kernels::{Kind, REPACKED_ROWS_PER_CTA, Structure};
-use grid::Grid;
+use crate::kernels::repack::{self, Direction};
+use crate::kernels::schedule::UNIT_ROWS;
+use crate::kernels::{Kind, Structure, summary, zero};
 use workspace::Workspace;
 
 const MAX_WIDTH: usize = 256;
@@ -22,45 +26,99 @@ const MAX_WIDTH: usize = 256;
 pub struct Plan {
     pub problem: Problem,
     structure: Structure,
-    tiling: Tiling,
-    pub grid: Grid,
+    /// Forward's kernel, or backward's sweeps.
+    pub attention: Vec<(Kind, Grid)>,
     pub workspace: Workspace,
+    multiprocessors: u32,
 }
 
 impl Plan {
-    /// Plans `problem` with the tiling of least estimated cost, unless one is `forced`.
+    /// Plans `problem`; a forward pass with the tiling of least estimated cost, unless one is `forced`.
     pub fn new(problem: &Problem, device: &Properties, forced: Option<Tiling>) -> Result<Self> {
         let structure = structure(problem, device)?;
-        let tiling = match forced {
-            Some(tiling) if tiling.fits(&structure) => tiling,
-            Some(tiling) => return Err(Error::Unsupported(format!("{tiling:?} does not fit this problem"))),
-            None => cost::cheapest(classes::of(&structure), problem, &structure, device),
+        let forward = |tiling| {
+            vec![(Kind::Forward(structure.clone(), tiling), Grid::forward(problem, &structure, tiling, device))]
         };
-        let grid = Grid::new(problem, &structure, tiling, device);
-        let workspace = Workspace::new(problem, grid.needs_counter)?;
-        Ok(Self { problem: problem.clone(), structure, tiling, grid, workspace })
+        let mut has_sums = false;
+        let attention = match (problem.pass, forced) {
+            (Pass::Forward, None) => forward(cost::cheapest(classes::of(&structure), problem, &structure, device)),
+            (Pass::Forward, Some(tiling)) if tiling.fits(&structure) => forward(tiling),
+            (_, Some(tiling)) => return Err(Error::Unsupported(format!("{tiling:?} does not fit this problem"))),
+            (Pass::Backward, None) => {
+                let sweeps = sweeps::of(&structure).into_iter().enumerate().map(|(index, sweep)| {
+                    has_sums |= sweep.dq && problem.key_slots() > sweep.tile_keys() as usize;
+                    (Kind::Backward(structure.clone(), sweep, index), Grid::backward(problem, sweep, device))
+                });
+                sweeps.collect()
+            }
+        };
+        let workspace = Workspace::new(problem, attention.iter().any(|(_, grid)| grid.needs_counter), has_sums)?;
+        Ok(Self { problem: problem.clone(), structure, attention, workspace, multiprocessors: device.multiprocessors })
     }
 
     /// The kernels to run, in order, each with its number of CTAs.
     pub fn launches(&self) -> Vec<(Kind, u32)> {
-        if self.grid.ctas == 0 {
-            return Vec::new();
+        let (structure, problem) = (&self.structure, &self.problem);
+        let mut launches = self.repacks(false);
+        match problem.pass {
+            Pass::Forward if self.attention[0].1.ctas == 0 => return Vec::new(),
+            Pass::Forward => launches.extend(self.workspace.has_counters.then_some((Kind::Clear, 1))),
+            Pass::Backward if self.attention.is_empty() => return Vec::new(),
+            Pass::Backward => {
+                launches.extend(
+                    zero::gradients(structure)
+                        .next()
+                        .map(|_| (Kind::Zero(structure.clone()), 4 * self.multiprocessors)),
+                );
+                launches.push((
+                    Kind::Summary(structure.clone()),
+                    (summary::slabs(problem) * problem.heads()).max(1) as u32,
+                ));
+            }
         }
-        let copies = self.workspace.copies.iter().map(|(operand, (_, view))| {
-            (Kind::Repack(operand), workspace::distinct_rows(view).div_ceil(REPACKED_ROWS_PER_CTA as usize) as u32)
-        });
-        let clear = self.workspace.has_counter.then_some((Kind::Clear, 1));
-        copies.chain(clear).chain([(self.attention(), self.grid.ctas)]).collect()
+        launches
+            .extend(self.attention.iter().map(|(kind, grid)| (kind.clone(), grid.ctas)).filter(|(_, ctas)| *ctas > 0));
+        launches.extend(self.repacks(true));
+        launches
     }
 
-    fn attention(&self) -> Kind {
-        Kind::Hopper(self.structure.clone(), self.tiling)
+    /// The kernels that copy the outputs out of the workspace, or the inputs into it.
+    fn repacks(&self, outputs: bool) -> Vec<(Kind, u32)> {
+        let copies = self
+            .workspace
+            .copies
+            .iter()
+            .filter(|(operand, _)| self.problem.pass.outputs().contains(operand) == outputs);
+        let repacks = copies.map(|(operand, (_, view))| {
+            let direction = match self.problem.views[operand].dtype {
+                _ if outputs => Direction::Out,
+                DType::F32 => Direction::Rounding(self.structure.half),
+                _ => Direction::In,
+            };
+            (
+                Kind::Repack(operand, direction),
+                workspace::distinct_rows(view).div_ceil(repack::ROWS_PER_CTA as usize) as u32,
+            )
+        });
+        repacks.collect()
+    }
+
+    fn ptx(&self) -> Vec<String> {
+        self.attention.iter().map(|(kind, _)| kind.generate().kernel.to_string()).collect()
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Hopper, {}, {} CTAs", self.tiling, self.grid.ctas)?;
+        f.write_str("Hopper")?;
+        for (kind, grid) in &self.attention {
+            match kind {
+                Kind::Forward(_, tiling) => write!(f, ", {tiling}")?,
+                Kind::Backward(_, sweep, _) => write!(f, ", {sweep}")?,
+                _ => {}
+            }
+            write!(f, ", {} CTAs", grid.ctas)?;
+        }
         self.workspace.copies.iter().try_for_each(|(operand, _)| write!(f, ", {} repacked", operand.name()))
     }
 }
@@ -68,10 +126,17 @@ impl fmt::Display for Plan {
 /// The structure of a problem that this device can run.
 fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     let refuse = |why: String| Err(Error::Unsupported(why));
+    let is_single = |operand| problem.views.get(operand).is_some_and(|view| view.dtype == DType::F32);
     let unbuilt = [
-        (problem.pass == Pass::Backward, "the backward pass"),
-        (problem.has(Operand::Stats), "saving stats for the backward pass"),
-        (problem.dropout.is_some(), "dropout"),
+        (problem.has(Operand::DBias), "the gradient of bias"),
+        (
+            [Operand::DQ, Operand::DK, Operand::DV].into_iter().any(is_single) && !is_single(Operand::Q),
+            "a float32 gradient of a 16-bit input",
+        ),
+        (
+            problem.pass == Pass::Backward && problem.keys.storage == Storage::Pooled,
+            "backward over keys without cu_seqlens_k or a batch axis",
+        ),
     ];
     if let Some((_, feature)) = unbuilt.iter().find(|(is_used, _)| *is_used) {
         return refuse(format!("{feature} is not built yet on GPUs; it runs on the CPU"));
@@ -95,24 +160,34 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     if units > Problem::MAX_AXIS as u128 {
         return refuse(format!("q has {units} blocks of 64 rows; on a GPU it may have at most 2^30"));
     }
-    Ok(Structure::of(problem, half))
+    let structure = Structure::of(problem, half);
+    if problem.pass == Pass::Backward {
+        let rows = zero::gradients(&structure)
+            .map(|(operand, _)| problem.views[operand].shape[..3].iter().map(|&size| size.max(1) as u128).product());
+        let blocks = [
+            grid::most_key_tiles(problem, UNIT_ROWS as u32),
+            summary::slabs(problem) as u128 * problem.heads() as u128,
+        ];
+        if let Some(count) = rows.chain(blocks).find(|&count| count > Problem::MAX_AXIS as u128) {
+            return refuse(format!(
+                "the gradients have {count} blocks, or rows of uneven sequences; on a GPU they may have at most 2^30"
+            ));
+        }
+    }
+    Ok(structure)
 }
 
 fn h100() -> Properties {
     Properties { name: "H100".into(), capability: (9, 0), multiprocessors: 132, l2_bytes: 50 << 20 }
 }
 
-/// The tile classes that the planner chooses among for problems of this structure.
+/// The tile classes that the planner chooses among for problems of this structure. Backward has no choice.
 pub fn tilings(problem: &Problem) -> Result<Vec<Tiling>> {
-    Ok(classes::of(&structure(problem, &h100())?))
+    let structure = structure(problem, &h100())?;
+    Ok(if problem.pass == Pass::Forward { classes::of(&structure) } else { Vec::new() })
 }
 
-/// The PTX of the attention kernel that an H100 would run for `problem`. It needs no GPU.
-pub fn ptx(problem: &Problem) -> Result<String> {
-    Ok(Plan::new(problem, &h100(), None)?.attention().generate().kernel.to_string())
-}
-
-/// Like [`ptx`], overruling the cost model.
-pub fn ptx_with(problem: &Problem, tiling: Tiling) -> Result<String> {
-    Ok(Plan::new(problem, &h100(), Some(tiling))?.attention().generate().kernel.to_string())
+/// The PTX of each attention kernel that an H100 would run for `problem`, with `tiling` if one is given. It needs no GPU.
+pub fn ptx(problem: &Problem, tiling: Option<Tiling>) -> Result<Vec<String>> {
+    Ok(Plan::new(problem, &h100(), tiling)?.ptx())
 }

@@ -1,16 +1,20 @@
 //! What a call keeps in its scratch memory.
 
-use rapt_core::{Error, Operand, Operands, Problem, Result, View};
+use rapt_core::{Error, Operand, Operands, Pass, Problem, Result, View};
 
-use crate::kernels::is_tileable;
+use crate::kernels::{is_tileable, summary};
 
 const ALIGNMENT: usize = 256;
 
-/// The tile counter, if any, followed by copies of the inputs that the copy engine cannot read.
+/// Tile counters, if any; copies of the tensors that the copy engine cannot reach; and backward's ledger.
+#[derive(Default)]
 pub struct Workspace {
-    pub has_counter: bool,
+    pub has_counters: bool,
     /// Each copy's offset and layout.
     pub copies: Operands<(usize, View)>,
+    /// The ledger's offset.
+    pub ledger: usize,
+    pub entry_bytes: usize,
     pub bytes: usize,
 }
 
@@ -20,14 +24,20 @@ pub fn distinct_rows(view: &View) -> usize {
 }
 
 impl Workspace {
-    pub fn new(problem: &Problem, has_counter: bool) -> Result<Self> {
-        let mut workspace =
-            Self { has_counter, copies: Operands::default(), bytes: ALIGNMENT * usize::from(has_counter) };
-        for operand in [Operand::Q, Operand::K, Operand::V] {
-            let view = &problem.views[operand];
-            if !is_tileable(view) && !view.shape.contains(&0) {
-                workspace.add_copy(operand, view)?;
+    /// `has_sums` says whether several tiles may add to a unit's dQ.
+    pub fn new(problem: &Problem, has_counters: bool, has_sums: bool) -> Result<Self> {
+        let mut workspace = Self { has_counters, bytes: ALIGNMENT * usize::from(has_counters), ..Self::default() };
+        for operand in [Operand::Q, Operand::K, Operand::V, Operand::DOut, Operand::DQ, Operand::DK, Operand::DV] {
+            let Some(view) = problem.views.get(operand) else { continue };
+            // The copy engine writes whole vectors.
+            let overhangs = problem.pass.outputs().contains(&operand) && !view.shape[3].is_multiple_of(8);
+            if (!is_tileable(view) || view.dtype != problem.dtype() || overhangs) && !view.shape.contains(&0) {
+                workspace.add_copy(operand, &View { dtype: problem.dtype(), ..*view })?;
             }
+        }
+        if problem.pass == Pass::Backward {
+            (workspace.ledger, workspace.entry_bytes) = (workspace.bytes, summary::entry_bytes(problem, has_sums));
+            workspace.bytes += summary::slabs(problem) * problem.heads() * workspace.entry_bytes;
         }
         Ok(workspace)
     }

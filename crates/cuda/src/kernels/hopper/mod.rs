@@ -1,26 +1,17 @@
-//! Attention on Hopper: a persistent CTA whose first warpgroup schedules and loads, and whose others compute.
+//! Attention on Hopper: persistent CTAs whose first warpgroup schedules and copies, and whose others compute.
 
-mod consumer;
-mod loaders;
-mod output;
-mod tiling;
+pub mod backward;
+pub mod forward;
 
-use rapt_core::Operand;
+use rapt_ptx::device::Swizzle;
 use rapt_ptx::*;
 
-pub use tiling::Tiling;
-
+use super::Structure;
 use super::addressing::Tiles;
-use super::schedule::Scheduler;
-use super::scores::Scores;
-use super::{Call, Structure};
-use output::Output;
 
+const WARPS_PER_GROUP: u32 = WARPGROUP / WARP;
 /// Tiles that the scheduler may have announced at once.
 const LOOKAHEAD: u32 = 3;
-/// One warp each loads queries, keys and values.
-const LOADERS: u32 = 3;
-const WARPS_PER_GROUP: u32 = WARPGROUP / WARP;
 
 /// A tensor, and the ring through which its tiles reach the consumers.
 struct Feed {
@@ -28,84 +19,48 @@ struct Feed {
     ring: Ring,
 }
 
-/// What all of a CTA's warps share.
-struct Cta<'a> {
-    structure: &'a Structure,
-    tiling: Tiling,
-    scheduler: Scheduler,
-    /// The first consumer's ring; each has its own.
-    q: Feed,
-    k: Feed,
-    v: Feed,
-    scores: Scores,
-    output: Output,
+/// The registers of each thread in the first warpgroup and in the others, once they have traded. A lone consumer has
+/// all that a thread can have without trading.
+fn traded_registers(consumers: u32) -> Option<(u32, u32)> {
+    [None, Some((24, 240)), Some((32, 160)), Some((32, 112))][consumers as usize - 1]
 }
 
-pub fn generate(structure: &Structure, tiling: Tiling) -> Program<Call> {
-    record("rapt_forward", tiling.threads(), tiling.cluster, |parameters, shared| {
-        let cta = Cta::declare(parameters, shared, structure, tiling);
-        let sync = || if tiling.cluster > 1 { sync_cluster() } else { sync_cta(tiling.threads()) };
-        let warp = warp_index();
-        admit_later_grids();
-        when(thread_index().eq(0), || shared.initialise_barriers());
-        sync();
-
-        let registers = tiling.registers();
-        branch(
-            warp.lt(WARPS_PER_GROUP as i32),
-            || {
-                registers.inspect(|registers| shrink_registers(registers.producer));
-                branch(warp.eq(0), || cta.scheduler.run(), || when(elect(), || cta.load(warp - 1)));
-            },
-            || {
-                registers.inspect(|registers| grow_registers(registers.consumer));
-                cta.consume(warp - WARPS_PER_GROUP as i32);
-            },
-        );
-        if tiling.cluster > 1 {
-            // A CTA must outlive the arrivals that its peer sends it.
-            sync_cluster();
-        }
-    })
+fn consumer_registers(consumers: u32) -> i32 {
+    traded_registers(consumers).map_or(255, |(_, consumer)| consumer as i32)
 }
 
-impl<'a> Cta<'a> {
-    fn declare(
-        parameters: &mut Parameters<Call>,
-        shared: &mut SharedMemory,
-        structure: &'a Structure,
-        tiling: Tiling,
-    ) -> Self {
-        let (shapes, consumer_warps) = (tiling.shapes(structure), tiling.consumers * WARPS_PER_GROUP);
-        let q = Feed {
-            tiles: Tiles::declare(parameters, Operand::Q, shapes.q, 1),
-            ring: Ring::several(shared, tiling.consumers, tiling.q_slots, shapes.q.bytes(), WARPS_PER_GROUP),
-        };
-        let [k, v] = [(Operand::K, shapes.k), (Operand::V, shapes.v)].map(|(operand, shape)| Feed {
-            tiles: Tiles::declare(parameters, operand, shape, tiling.cluster),
-            ring: Ring::clustered(shared, tiling.cluster, tiling.stages, shape.bytes(), consumer_warps),
-        });
-        let readers = consumer_warps + LOADERS;
-        Self {
-            structure,
-            tiling,
-            q,
-            k,
-            v,
-            scheduler: Scheduler::declare(parameters, shared, structure, tiling.crew(), LOOKAHEAD, readers),
-            scores: Scores::declare(parameters, structure),
-            output: Output::declare(
-                parameters,
-                shared,
-                structure,
-                (tiling.staged_panels > 0).then_some(shapes.out),
-                consumer_warps,
-            ),
-        }
-    }
+/// Whether buffers of these sizes fit in a CTA's shared memory.
+fn fits_shared(buffers: &[u32]) -> bool {
+    let padded = buffers.iter().map(|bytes| bytes.next_multiple_of(SharedMemory::ALIGNMENT));
+    SharedMemory::HEADER + padded.sum::<u32>() <= 227 * 1024
+}
 
-    /// Runs `body` on the first key of each block from `start` up to `end`.
-    fn each_block(&self, start: impl Value<i32>, end: I32, body: impl FnOnce(I32)) {
-        for_each(start, end, self.tiling.block_keys as i32, body);
-    }
+/// Panels of 64 columns take the fewest copies, but where panels of 32 pad less, the room is worth more.
+pub fn best_swizzle(structure: &Structure) -> Swizzle {
+    let padded = |columns| [structure.qk_width, structure.v_width].map(|width| width.next_multiple_of(columns));
+    if padded(32) == padded(64) { Swizzle::B128 } else { Swizzle::B64 }
+}
+
+/// Starts a CTA, and gives each warp its job and its index among the warps that have that job.
+fn assign_roles(shared: &SharedMemory, consumers: u32, produce: impl FnOnce(I32), consume: impl FnOnce(I32)) {
+    let (warp, registers) = (warp_index(), traded_registers(consumers));
+    admit_later_grids();
+    when(thread_index().eq(0), || shared.initialise_barriers());
+    sync_cta((1 + consumers) * WARPGROUP);
+    branch(
+        warp.lt(WARPS_PER_GROUP as i32),
+        || {
+            registers.inspect(|&(producer, _)| shrink_registers(producer));
+            produce(warp);
+        },
+        || {
+            registers.inspect(|&(_, consumer)| grow_registers(consumer));
+            consume(warp - WARPS_PER_GROUP as i32);
+        },
+    );
+}
+
+/// A computing warp's warpgroup, and the first of its 16 rows in that group's 64.
+fn seat(warp: I32) -> (I32, I32) {
+    (warp >> WARPS_PER_GROUP.ilog2() as i32, (warp & (WARPS_PER_GROUP as i32 - 1)) * 16)
 }

@@ -2,10 +2,10 @@
 
 use rapt_ptx::*;
 
-use super::{Scheduler, Tile};
+use super::{Batch, Tile};
 use crate::kernels::Call;
 
-/// How causal tiles, whose lengths fall evenly with rank, are balanced over workers (CTAs, or clusters of them).
+/// How causal tiles, whose lengths fall evenly with rank, are balanced over workers, which are CTAs.
 ///
 /// Streams form groups whose tiles are listed longest first. In the paired rounds a worker takes one tile from each
 /// end of a list, which always adds up to the same work and keeps few streams in the cache at once. The last group is
@@ -64,24 +64,23 @@ pub struct Order {
 impl Order {
     pub fn declare(parameters: &mut Parameters<Call>, causal: bool) -> Self {
         Self {
-            streams: parameters.scalar(|call| call.plan.grid.streams),
-            tiles_per_stream: parameters.divisor(|call| call.plan.grid.tiles_per_stream),
+            streams: parameters.scalar(|call| call.grid(0).streams),
+            tiles_per_stream: parameters.divisor(|call| call.grid(0).tiles_per_stream),
             kv_heads: parameters.divisor(|call| call.problem().kv_heads() as i32),
             pairs: causal.then(|| Pairs {
-                rounds: parameters.scalar(|call| call.plan.grid.pairing.rounds),
-                group_streams: parameters.divisor(|call| call.plan.grid.pairing.group_streams),
-                group_pairs: parameters.divisor(|call| call.plan.grid.pairing.group_pairs),
-                early_pairs: parameters.scalar(|call| call.plan.grid.pairing.early_pairs),
-                last_streams: parameters.divisor(|call| call.plan.grid.pairing.last_streams),
-                last_pairs: parameters.scalar(|call| call.plan.grid.pairing.last_pairs),
+                rounds: parameters.scalar(|call| call.grid(0).pairing.rounds),
+                group_streams: parameters.divisor(|call| call.grid(0).pairing.group_streams),
+                group_pairs: parameters.divisor(|call| call.grid(0).pairing.group_pairs),
+                early_pairs: parameters.scalar(|call| call.grid(0).pairing.early_pairs),
+                last_streams: parameters.divisor(|call| call.grid(0).pairing.last_streams),
+                last_pairs: parameters.scalar(|call| call.grid(0).pairing.last_pairs),
             }),
         }
     }
 
     /// Runs `body` on this CTA's tiles; `body` advances `round`.
-    pub fn each(&self, scheduler: &Scheduler, round: I32, body: impl FnOnce(Tile)) {
-        let cluster_bits = scheduler.crew.cluster.ilog2() as i32;
-        let (worker, workers) = (cta_index() >> cluster_bits, cta_count() >> cluster_bits);
+    pub fn each(&self, batch: &Batch, round: I32, body: impl FnOnce(Tile)) {
+        let (worker, workers) = (cta_index(), cta_count());
         repeat(|exit| {
             let (stream, rank) = match &self.pairs {
                 Some(pairs) => self.balanced(pairs, worker, workers, round, exit),
@@ -89,7 +88,7 @@ impl Order {
             };
             exit.when(stream.ge(self.streams));
             let (sequence, kv_head) = self.kv_heads.divide(stream);
-            let (queries, keys) = (scheduler.queries.span(sequence), scheduler.keys.span(sequence));
+            let (queries, keys) = (batch.queries.span(sequence), batch.keys.span(sequence));
             body(Tile { sequence, kv_head, rank, queries, keys });
         });
     }

@@ -1,9 +1,10 @@
 //! The record through which the scheduler describes a unit.
 
-use rapt_core::Span;
+use rapt_core::{Span, Visibility};
 use rapt_ptx::*;
 
 use super::Tile;
+use crate::kernels::lengths::Extent;
 
 /// A unit's record in shared memory. Fields are read where they are needed, so that they hold no register between.
 #[derive(Clone, Copy)]
@@ -23,11 +24,6 @@ impl Unit {
         self.0.store_all(&[tile_key_end, key_end, first_row, head]);
         self.0.plus(16).store_all(&[queries.start, queries.len, queries.room, tile.sequence]);
         self.0.plus(32).store_all(&[keys.start, keys.len, common_key_end, tile.kv_head]);
-    }
-
-    /// Says that no tile follows.
-    pub(super) fn write_end(tile: Shared) {
-        tile.store_all(&[var(-1i32)]);
     }
 
     /// One past the last key that any unit of the tile sees.
@@ -64,6 +60,10 @@ impl Unit {
 
     pub fn keys(self) -> Span<I32> {
         Span { start: self.word(8), len: self.word(9), room: self.word(9) }
+    }
+
+    pub fn extent(self, visibility: Visibility) -> Extent {
+        Extent { visibility, queries: self.queries().len, keys: self.keys().len }
     }
 
     pub fn kv_head(self) -> I32 {

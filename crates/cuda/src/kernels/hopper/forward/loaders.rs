@@ -3,8 +3,9 @@
 use rapt_core::Operand;
 use rapt_ptx::*;
 
-use super::{Cta, Feed};
+use super::Cta;
 use crate::kernels::addressing::Rows;
+use crate::kernels::hopper::Feed;
 use crate::kernels::schedule::Unit;
 
 impl Cta<'_> {
@@ -25,7 +26,7 @@ impl Cta<'_> {
         tiles.warm();
         self.output.warm();
         await_earlier_grids();
-        self.scheduler.each_tile_alone(|tile| {
+        self.scheduler.board.each_tile_alone(|tile| {
             let each_unit = |body: &dyn Fn(&Sender, Rows, I32)| {
                 for (index, sender) in (0..).zip(&senders) {
                     let unit = Unit::nth(tile, index);
@@ -39,7 +40,7 @@ impl Cta<'_> {
                 // The slot comes free only just before it is needed again.
                 each_unit(&|_, rows, first| tiles.prefetch(rows, first));
             }
-            each_unit(&|sender, rows, first| tiles.load(sender.acquire(), rows, first));
+            each_unit(&|sender, rows, first| tiles.fill(sender.acquire(), rows, first));
         });
     }
 
@@ -47,12 +48,12 @@ impl Cta<'_> {
         let sender = ring.sender();
         tiles.warm();
         await_earlier_grids();
-        self.scheduler.each_tile_alone(|tile| {
+        self.scheduler.board.each_tile_alone(|tile| {
             let unit = Unit::nth(tile, 0);
             let rows = Rows::of(self.structure.keys, unit.sequence(), unit.kv_head(), unit.keys());
             // Keys that no unit sees are not worth their bandwidth.
             let rows = Rows { count: unit.tile_key_end(), ..rows };
-            self.each_block(0, rows.count, |first| tiles.load(sender.acquire(), rows, first));
+            self.each_block(0, rows.count, |first| tiles.fill(sender.acquire(), rows, first));
         });
     }
 }

@@ -7,7 +7,7 @@ use rapt_ptx::*;
 use crate::kernels::addressing::{ElementRow, Elements, Rows, Tiles};
 use crate::kernels::schedule::Unit;
 use crate::kernels::softmax::Totals;
-use crate::kernels::{Call, Structure};
+use crate::kernels::{Call, Structure, dropout};
 
 enum Destination {
     /// Through a buffer for each warp, and the copy engine.
@@ -22,6 +22,9 @@ pub struct Output {
     queries: Sequences,
     out: Destination,
     lse: Option<Elements>,
+    stats: Option<Elements>,
+    /// What dropout multiplies the kept weights by.
+    gain: Option<F32>,
 }
 
 impl Output {
@@ -34,7 +37,7 @@ impl Output {
     ) -> Self {
         let out = match staging {
             Some(shape) => Destination::Staged {
-                tiles: Tiles::declare(parameters, Operand::Out, shape, 1),
+                tiles: Tiles::declare(parameters, Operand::Out, shape),
                 buffers: shared.reserve(warps * shape.bytes()),
             },
             None => Destination::Direct {
@@ -43,8 +46,18 @@ impl Output {
                 paired: structure.tileable_out && structure.v_width.is_multiple_of(2),
             },
         };
-        let lse = structure.dtypes.get(Operand::Lse).map(|_| Elements::declare(parameters, Operand::Lse));
-        Self { half: structure.half, width: structure.v_width as i32, queries: structure.queries, out, lse }
+        let [lse, stats] =
+            [Operand::Lse, Operand::Stats].map(|operand| Elements::declare_given(parameters, structure, operand));
+        let gain = structure.has_dropout.then(|| dropout::declare_gain(parameters));
+        Self {
+            half: structure.half,
+            width: structure.v_width as i32,
+            queries: structure.queries,
+            out,
+            lse,
+            stats,
+            gain,
+        }
     }
 
     pub fn warm(&self) {
@@ -64,13 +77,9 @@ impl Output {
             // Multiplying by zero would not do: these rows may hold NaN.
             rarely((is_blank[0] | is_blank[1]).any_in_warp(), || {
                 out.update(|value, row, _| is_blank[row].select(0.0, value));
-                (0..2).for_each(|row| totals.factors[row].set(is_blank[row].select(0.0, totals.factors[row])));
-                let is_first = Totals::lse_row([var(0), var(1)]).eq(0);
-                totals
-                    .lse
-                    .set((is_first & is_blank[0] | !is_first & is_blank[1]).select(f32::NEG_INFINITY, totals.lse));
+                totals.clear_rows(is_blank);
             });
-            out.scale_rows(totals.factors);
+            out.scale_rows(totals.factors.map(|factor| self.gain.map_or(factor, |gain| factor * gain)));
 
             let row_of = |elements: &Elements, query: I32| elements.row(rows.entry, rows.head, rows.start + query);
             match &self.out {
@@ -83,7 +92,10 @@ impl Output {
                         sync_warp();
                         tile.write(var(0), &rounded);
                         sync_warp();
-                        when(elect(), || tiles.store(tile, rows, first, index * tiles.shape.columns));
+                        when(elect(), || {
+                            tiles.store(tile, rows, first, index * tiles.shape.columns);
+                            commit_stores();
+                        });
                     }
                 }
                 Destination::Direct { elements, is_single, paired } => {
@@ -94,10 +106,17 @@ impl Output {
                     }
                 }
             }
-            if let Some(lse) = &self.lse {
-                let query = Totals::lse_row(queries);
-                when((lane() & 2).eq(0) & query.lt(rows.count), || row_of(lse, query).start.store(totals.lse));
-            }
+            let query = Totals::own_row(queries);
+            when((lane() & 2).eq(0) & query.lt(rows.count), || {
+                if let Some(lse) = &self.lse {
+                    row_of(lse, query).start.store(totals.lse);
+                }
+                if let Some(stats) = &self.stats {
+                    let stats = row_of(stats, query);
+                    stats.start.store(totals.reference);
+                    stats.at(var(1)).store(totals.log_sum);
+                }
+            });
         });
     }
 

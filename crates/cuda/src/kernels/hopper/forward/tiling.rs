@@ -2,16 +2,14 @@
 
 use std::fmt;
 
+use rapt_ptx::TileShape;
 use rapt_ptx::device::Swizzle;
-use rapt_ptx::{SharedMemory, TileShape, WARPGROUP};
 
-use super::WARPS_PER_GROUP;
 use crate::kernels::Structure;
-use crate::kernels::schedule::{Crew, UNIT_ROWS};
+use crate::kernels::hopper::{WARPS_PER_GROUP, consumer_registers, fits_shared};
+use crate::kernels::schedule::UNIT_ROWS;
 
-const SHARED_LIMIT: u32 = 227 * 1024;
-
-/// How a Hopper kernel divides its work.
+/// How a forward kernel divides its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
     /// Warpgroups that compute, 64 queries each: 1 to 4.
@@ -30,8 +28,7 @@ pub struct Tiling {
     pub overlap: bool,
     /// Panels of output that pass through shared memory at a time; with 0, it goes straight from registers.
     pub staged_panels: u32,
-    /// CTAs that share each load of keys and values: 1 or 2.
-    pub cluster: u32,
+
     /// The layout of tiles in shared memory. Narrower ones waste less of it on odd widths.
     pub swizzle: Swizzle,
 }
@@ -42,13 +39,6 @@ pub(super) struct Shapes {
     pub k: TileShape,
     pub v: TileShape,
     pub out: TileShape,
-}
-
-/// Registers for each thread, once the warpgroups have traded them.
-#[derive(Clone, Copy)]
-pub(super) struct Registers {
-    pub producer: u32,
-    pub consumer: u32,
 }
 
 impl Tiling {
@@ -62,9 +52,8 @@ impl Tiling {
             && (self.consumers > 1 || !self.takes_turns)
             && (1..=4).contains(&self.stages)
             && (1..=2).contains(&self.q_slots)
-            && (self.cluster == 1 || self.cluster == 2 && structure.is_dense())
             && (self.staged_panels == 0 || structure.can_stage_out())
-            && self.shared_bytes(structure) <= SHARED_LIMIT
+            && fits_shared(&self.buffers(structure))
     }
 
     /// The registers that a consumer has left after its matrices.
@@ -72,22 +61,7 @@ impl Tiling {
         let Shapes { v, .. } = self.shapes(structure);
         let weights = self.block_keys / 4 * (1 + u32::from(self.overlap));
         let matrices = self.block_keys / 2 + weights + v.columns / 2;
-        self.registers().map_or(255, |registers| registers.consumer) as i32 - matrices as i32
-    }
-
-    pub(crate) fn crew(self) -> Crew {
-        Crew { consumers: self.consumers, cluster: self.cluster }
-    }
-
-    pub(super) fn threads(self) -> u32 {
-        (1 + self.consumers) * WARPGROUP
-    }
-
-    /// A lone consumer has all that a thread can have without trading.
-    pub(super) fn registers(self) -> Option<Registers> {
-        let (producer, consumer) =
-            [None, Some((24, 240)), Some((32, 160)), Some((32, 112))][self.consumers as usize - 1]?;
-        Some(Registers { producer, consumer })
+        consumer_registers(self.consumers) - matrices as i32
     }
 
     pub(super) fn shapes(self, structure: &Structure) -> Shapes {
@@ -103,21 +77,15 @@ impl Tiling {
         }
     }
 
-    fn shared_bytes(self, structure: &Structure) -> u32 {
+    fn buffers(self, structure: &Structure) -> [u32; 3] {
         let Shapes { q, k, v, out } = self.shapes(structure);
         let staging = WARPS_PER_GROUP * out.bytes();
-        let buffers =
-            [self.stages * k.bytes(), self.stages * v.bytes(), self.consumers * (self.q_slots * q.bytes() + staging)];
-        SharedMemory::HEADER + buffers.map(|bytes| bytes.next_multiple_of(SharedMemory::ALIGNMENT)).iter().sum::<u32>()
+        [self.stages * k.bytes(), self.stages * v.bytes(), self.consumers * (self.q_slots * q.bytes() + staging)]
     }
 }
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}x{} tiles, {} stages", self.consumers * UNIT_ROWS as u32, self.block_keys, self.stages)?;
-        if self.cluster > 1 {
-            write!(f, ", clusters of {}", self.cluster)?;
-        }
-        Ok(())
+        write!(f, "{}x{} tiles, {} stages", self.consumers * UNIT_ROWS as u32, self.block_keys, self.stages)
     }
 }

@@ -1,4 +1,4 @@
-//! A forward pass, planned and compiled.
+//! A problem, planned and compiled.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,20 +12,20 @@ use crate::plan::Plan;
 use crate::{Gpu, Tiling};
 
 /// A problem, planned and compiled. `Display` says in one line what was chosen.
-pub struct Forward {
+pub struct Prepared {
     gpu: Gpu,
     plan: Arc<Plan>,
     /// Each kernel to launch, and its number of CTAs.
     launches: Vec<(Arc<Compiled>, u32)>,
 }
 
-impl Forward {
+impl Prepared {
     /// Plans `problem` and compiles what it needs.
     pub fn new(gpu: &Gpu, problem: &Problem) -> Result<Self> {
         Self::compile(gpu, Plan::new(problem, gpu.device().properties(), None)?)
     }
 
-    /// Like [`Forward::new`], overruling the cost model; for tuning and tests.
+    /// Like [`Prepared::new`], overruling the cost model; for tuning and tests.
     pub fn with_tiling(gpu: &Gpu, problem: &Problem, tiling: Tiling) -> Result<Self> {
         Self::compile(gpu, Plan::new(problem, gpu.device().properties(), Some(tiling))?)
     }
@@ -35,7 +35,7 @@ impl Forward {
         Ok(Self { gpu: gpu.clone(), launches: launches.collect::<Result<_>>()?, plan: Arc::new(plan) })
     }
 
-    /// How much scratch [`Forward::run`] needs; usually none.
+    /// How much scratch [`Prepared::run`] needs; usually none.
     pub fn workspace_bytes(&self) -> usize {
         self.plan.workspace.bytes
     }
@@ -44,7 +44,7 @@ impl Forward {
     ///
     /// # Safety
     /// `stream` belongs to this GPU. Until the work ends, `addresses` are those of device tensors laid out as the
-    /// problem says, outputs overlap nothing else, and `workspace` is [`Forward::workspace_bytes`] of writable device
+    /// problem says, outputs overlap nothing else, and `workspace` is [`Prepared::workspace_bytes`] of writable device
     /// memory, aligned to 256 bytes and used by nothing else.
     pub unsafe fn run(&self, addresses: &Addresses, workspace: u64, stream: Stream) -> Result<()> {
         let call = Call { plan: self.plan.clone(), addresses: *addresses, workspace };
@@ -53,7 +53,7 @@ impl Forward {
     }
 }
 
-impl fmt::Display for Forward {
+impl fmt::Display for Prepared {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.plan.fmt(f)
     }

@@ -2,7 +2,9 @@
 
 use rapt_ptx::*;
 
-use super::{Cta, WARPS_PER_GROUP};
+use super::Cta;
+use crate::kernels::dropout::{HeadDropout, Seeded};
+use crate::kernels::hopper::seat;
 use crate::kernels::schedule::Unit;
 use crate::kernels::scores::WarpScores;
 use crate::kernels::softmax::{Softmax, Totals};
@@ -14,6 +16,7 @@ struct Consumer<'a> {
     v: Receiver,
     /// Keeps the warpgroups staggered. Left alone they fall into step, and all want the same unit at once.
     tensor_cores: Option<Turnstile>,
+    dropout: Option<Seeded>,
     /// The first of the warp's 16 rows in its unit.
     warp_row: I32,
 }
@@ -23,6 +26,9 @@ struct Progress<'a> {
     q: SharedTile<'a>,
     scores: WarpScores<'a>,
     softmax: Softmax,
+    dropout: Option<HeadDropout>,
+    /// The warp's first query.
+    first_query: I32,
     out: Accumulator,
     /// Whether `out` holds anything yet.
     started: Pred,
@@ -30,22 +36,31 @@ struct Progress<'a> {
     common_end: I32,
 }
 
+impl Progress<'_> {
+    fn drop_weights(&self, weights: &Fragments, first_key: I32) {
+        if let Some(dropout) = &self.dropout {
+            weights.retain(dropout.keeps(self.first_query, first_key));
+        }
+    }
+}
+
 impl Cta<'_> {
     /// The whole job of the `warp`th computing warp.
     pub(super) fn consume(&self, warp: I32) {
-        let group = warp >> WARPS_PER_GROUP.ilog2() as i32;
+        let (group, warp_row) = seat(warp);
+        await_earlier_grids();
         let consumer = Consumer {
             cta: self,
             q: self.q.ring.nth(group).receiver(),
             k: self.k.ring.receiver(),
             v: self.v.ring.receiver(),
             tensor_cores: self.tiling.takes_turns.then(|| Turnstile::join(group, self.tiling.consumers)),
-            warp_row: (warp & (WARPS_PER_GROUP as i32 - 1)) * 16,
+            dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
+            warp_row,
         };
         // No product reads these zeros, but without them CUDA 12's assemblers serialise all products.
         let mut out = Accumulator::zeros(self.v.tiles.shape.columns);
-        await_earlier_grids();
-        self.scheduler.each_tile(|tile| {
+        self.scheduler.board.each_tile(|tile| {
             let unit = Unit::nth(tile, group);
             let key_end = unit.key_end().uniform();
             let totals = Totals::blank();
@@ -74,7 +89,11 @@ impl Consumer<'_> {
         scores.modify(&s, var(0));
         let p = Fragments::undefined(block_keys);
         let softmax = Softmax::start(cta.structure.half, cta.scores.remaining_scale, &s, &p);
-        let mut progress = Progress { q, scores, softmax, out: out.clone(), started: var(false), common_end };
+        let dropout = self.dropout.map(|dropout| dropout.of_head(unit.sequence(), unit.head()));
+        let first_query = unit.first_row() + self.warp_row;
+        let mut progress =
+            Progress { q, scores, softmax, dropout, first_query, out: out.clone(), started: var(false), common_end };
+        progress.drop_weights(&p, var(0));
 
         // A last block that is mostly hidden is computed at the narrow width.
         let narrow = cta.tiling.narrow_keys;
@@ -137,6 +156,7 @@ impl Consumer<'_> {
             v.release();
             progress.softmax.step(&s, next, |factors| out.scale_rows(factors));
         }
+        progress.drop_weights(next, first_key);
     }
 
     /// Lets go of the blocks that only the tile's other units need.

@@ -1,0 +1,155 @@
+//! The warpgroups that compute. Each has 64 of the tile's keys, and they take turns at dQ.
+
+use rapt_ptx::*;
+
+use super::Cta;
+use super::outbox::{Packer, Turns};
+use super::tiles::KeyTile;
+use crate::kernels::dropout::Seeded;
+use crate::kernels::hopper::seat;
+use crate::kernels::schedule::UNIT_ROWS;
+use crate::kernels::summary::Summary;
+
+const QUERIES: u32 = UNIT_ROWS as u32;
+
+struct Consumer<'a> {
+    cta: &'a Cta<'a>,
+    units: Receiver,
+    ds: Option<(Sender, Receiver)>,
+    turns: Turns,
+    packer: Packer<'a>,
+    dropout: Option<Seeded>,
+    /// The first of the warpgroup's keys in its tile, and of the warp's.
+    group_row: I32,
+    warp_row: I32,
+}
+
+/// A tile under way.
+struct Progress<'a> {
+    tile: KeyTile<'a>,
+    /// The first of the warp's keys in its sequence.
+    first_key: I32,
+    k: SharedTile<'a>,
+    v: Option<SharedTile<'a>>,
+    dk: Option<Accumulator>,
+    dv: Option<Accumulator>,
+}
+
+impl Cta<'_> {
+    /// The whole job of the `warp`th computing warp.
+    pub(super) fn consume(&self, warp: I32) {
+        let ((group, row), sweep, shapes) = (seat(warp), self.sweep, self.shapes);
+        await_earlier_grids();
+        let consumer = Consumer {
+            cta: self,
+            units: self.q.ring.receiver(),
+            ds: self.ds.map(|ring| (ring.sender(), ring.receiver())),
+            turns: Turns::new(group, sweep.consumers),
+            packer: self.outbox.packer(group, row),
+            dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
+            group_row: group * UNIT_ROWS,
+            warp_row: group * UNIT_ROWS + row,
+        };
+        let (keys, values) = (self.k.ring.receiver(), self.v.as_ref().map(|v| v.ring.receiver()));
+        self.scheduler.each_tile(|tile| {
+            let dk = sweep.dk.then(|| Accumulator::zeros(shapes.k.columns));
+            let dv = sweep.dv.then(|| Accumulator::zeros(shapes.v.columns));
+            let (k, v) = (keys.wait(), values.as_ref().map(Receiver::wait));
+            let k_tile = shapes.k.at(k.data());
+            let mut progress = Progress {
+                tile,
+                first_key: (tile.first_key() + consumer.warp_row).uniform(),
+                k: k_tile.rows_from(consumer.group_row),
+                v: v.as_ref().map(|v| shapes.v.at(v.data()).rows_from(consumer.group_row)),
+                dk: dk.clone(),
+                dv: dv.clone(),
+            };
+            let (own_steps, steps) = (tile.steps_of(group).uniform(), tile.steps().uniform());
+            for_each(0, own_steps, 1, |index| {
+                consumer.step(&mut progress, index);
+                consumer.finish_step_before(tile, index, k_tile);
+            });
+            v.into_iter().for_each(Filled::release);
+            for_each(own_steps, steps + 1, 1, |index| {
+                when(index.lt(steps), || consumer.sit_out_step());
+                consumer.finish_step_before(tile, index, k_tile);
+            });
+            k.release();
+
+            let scaled = [(dk, self.scores.scale), (dv, self.gain)];
+            let gradients =
+                scaled.into_iter().filter_map(|(sums, factor)| sums.inspect(|sums| sums.scale_rows([factor; 2])));
+            consumer.packer.pack_keys(gradients);
+        });
+    }
+}
+
+impl Consumer<'_> {
+    /// Adds one unit's share to dK and dV, and leaves the gradients of its scores for dQ.
+    fn step(&self, progress: &mut Progress, index: I32) {
+        let (cta, half, tile) = (self.cta, self.cta.structure.half, progress.tile);
+        let unit = self.units.wait();
+        let q = cta.shapes.q.at(unit.data());
+        let dout = q.followed_by(cta.shapes.dout);
+        let summary = Summary(cta.summary_of(unit.index));
+        let s = multiply_transposed(half, Lhs::Shared(progress.k), q, QUERIES);
+        let dp = progress.v.map(|v| multiply_transposed(half, Lhs::Shared(v), dout, QUERIES));
+
+        let (step, s) = (tile.step(index), s.wait());
+        let place = [tile.sequence(), step.head];
+        cta.scores.modify_transposed(&s, place, || tile.extent(), progress.first_key, step.first_query);
+        let weights = summary.weights(&s, cta.scores.remaining_scale);
+        let kept = self.dropout.map(|dropout| {
+            let dropout = dropout.of_head(tile.sequence(), step.head);
+            let mut keeps = dropout.keeps_transposed(progress.first_key, step.first_query);
+            weights.map(|weight, row, index| keeps(row, index).select(weight, 0.0))
+        });
+        let p = kept.as_ref().unwrap_or(&weights).round(half);
+        let differentiate = |dp: Pending| {
+            summary.score_gradients(&weights, kept.as_ref().map(|kept| (kept, cta.gain)), &dp.wait()).round(half)
+        };
+        // dV's product hides the work on dS, but with dropout too much would have to stay in registers meanwhile.
+        let (early_dp, late_dp) = if kept.is_some() { (dp, None) } else { (None, dp) };
+        let ds = early_dp.map(differentiate);
+        let dv = progress.dv.as_mut().map(|dv| multiply_add(half, dv, &p, dout, true));
+        let ds = ds.or_else(|| late_dp.map(differentiate));
+        let dk = progress.dk.as_mut().zip(ds.as_ref()).map(|(dk, ds)| multiply_add(half, dk, ds, q, true));
+        ds.iter().for_each(|ds| self.share(ds));
+        // Products finish in order.
+        dk.or(dv).map(Pending::wait);
+        sync_warp();
+        unit.release();
+    }
+
+    /// Goes through a step whose queries see none of the warpgroup's keys.
+    fn sit_out_step(&self) {
+        self.units.wait().release();
+        self.share(&Accumulator::zeros(QUERIES).round(self.cta.structure.half));
+    }
+
+    fn share(&self, ds: &Fragments) {
+        if let Some((sender, _)) = &self.ds {
+            let slot = sender.acquire();
+            self.cta.shapes.ds.at(&slot.data).write(self.warp_row, ds);
+            slot.hand_over();
+        }
+    }
+
+    /// Computes the tile's share of dQ for the step before `index`, if there is one and it is this warpgroup's turn.
+    fn finish_step_before(&self, tile: KeyTile, index: I32, k: SharedTile) {
+        let (cta, Some((_, receiver))) = (self.cta, &self.ds) else { return };
+        let finish = || {
+            let (slot, is_last) = (receiver.wait(), tile.is_last_at(tile.step(index - 1)).any_in_warp());
+            let chunks = cta.outbox.query_chunks();
+            let multiply =
+                |columns| multiply_turned(cta.structure.half, cta.shapes.ds.at(slot.data()), k.columns(columns)).wait();
+            let pack = |dq: Accumulator| self.packer.pack_queries(&dq, tile.rank(), is_last, cta.scores.scale);
+            let (last, earlier) = chunks.split_last().expect("heads have columns");
+            earlier.iter().for_each(|columns| pack(multiply(columns.clone())));
+            let dq = multiply(last.clone());
+            slot.release();
+            pack(dq);
+        };
+        when(index.gt(0), || branch(self.turns.is_mine(), finish, || receiver.skip()));
+    }
+}

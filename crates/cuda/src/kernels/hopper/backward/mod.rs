@@ -1,0 +1,101 @@
+//! The backward pass: a CTA holds a tile of keys and values, and streams the units of queries that see them past it.
+//!
+//! Scores are computed transposed, so that each consumer sums dK and dV for its own 64 keys in registers. A unit's dQ
+//! is a sum over key tiles, which [`outbox`] hands from CTA to CTA.
+
+mod consumer;
+mod loaders;
+mod outbox;
+mod sweep;
+mod tiles;
+
+use rapt_core::Operand;
+use rapt_ptx::*;
+
+pub use sweep::Sweep;
+
+use super::{Feed, WARPS_PER_GROUP, assign_roles};
+use crate::kernels::addressing::Tiles;
+use crate::kernels::dropout::{self, Dropout};
+use crate::kernels::scores::Scores;
+use crate::kernels::summary::{self, Ledger};
+use crate::kernels::{Call, Structure};
+use outbox::Outbox;
+use sweep::Shapes;
+use tiles::Scheduler;
+
+/// What all of a CTA's warps share.
+struct Cta<'a> {
+    structure: &'a Structure,
+    sweep: Sweep,
+    shapes: Shapes,
+    scheduler: Scheduler,
+    k: Feed,
+    /// Absent if only dV is wanted.
+    v: Option<Feed>,
+    /// A slot holds a unit's queries, and then its rows of dO.
+    q: Feed,
+    dout: Tiles,
+    /// The summary of the unit in each of those slots.
+    summaries: Shared,
+    ledger: Ledger,
+    /// Comes free when the latest tile's last unit has been asked for.
+    pace: Ring,
+    /// The transposed gradients of a step's scores, on their way to the consumer that computes dQ.
+    ds: Option<Ring>,
+    outbox: Outbox,
+    scores: Scores,
+    dropout: Option<Dropout>,
+    gain: F32,
+}
+
+/// Generates the call's `index`th sweep.
+pub fn generate(structure: &Structure, sweep: Sweep, index: usize) -> Program<Call> {
+    record("rapt_backward", (1 + sweep.consumers) * WARPGROUP, 1, |parameters, shared| {
+        let cta = Cta::declare(parameters, shared, structure, sweep, index);
+        let produce = |warp: I32| {
+            let copy = || branch(warp.eq(1), || cta.load_units(), || cta.send(warp - 2));
+            branch(warp.eq(0), || cta.schedule(), || when(elect() & warp.lt(2 + sweep.consumers as i32), copy));
+        };
+        assign_roles(shared, sweep.consumers, produce, |warp| cta.consume(warp));
+    })
+}
+
+impl<'a> Cta<'a> {
+    fn declare(
+        parameters: &mut Parameters<Call>,
+        shared: &mut SharedMemory,
+        structure: &'a Structure,
+        sweep: Sweep,
+        index: usize,
+    ) -> Self {
+        let (shapes, warps) = (sweep.shapes(structure), sweep.consumers * WARPS_PER_GROUP);
+        let mut feed = |operand, shape: TileShape, slots, bytes| Feed {
+            tiles: Tiles::declare(parameters, operand, shape),
+            ring: Ring::new(shared, slots, bytes, warps),
+        };
+        Self {
+            k: feed(Operand::K, shapes.k, sweep.key_slots, shapes.k.bytes()),
+            v: sweep.needs_ds().then(|| feed(Operand::V, shapes.v, sweep.key_slots, shapes.v.bytes())),
+            q: feed(Operand::Q, shapes.q, sweep.stages, shapes.q.bytes() + shapes.dout.bytes()),
+            dout: Tiles::declare(parameters, Operand::DOut, shapes.dout),
+            summaries: shared.reserve(sweep.stages * summary::BYTES),
+            ledger: Ledger::declare(parameters),
+            pace: Ring::new(shared, 1, 0, 1),
+            ds: sweep.dq.then(|| Ring::written_by(warps, shared, Sweep::DS_SLOTS, shapes.ds.bytes(), WARPS_PER_GROUP)),
+            outbox: Outbox::declare(parameters, shared, structure, sweep),
+            scheduler: Scheduler::declare(parameters, shared, structure, sweep, index, warps + 1 + sweep.consumers),
+            scores: Scores::declare(parameters, structure),
+            dropout: Dropout::declare(parameters, structure),
+            gain: dropout::declare_gain(parameters),
+            structure,
+            sweep,
+            shapes,
+        }
+    }
+
+    /// Where the summary lies that belongs to the slot of `q` at `slot`.
+    fn summary_of(&self, slot: I32) -> Shared {
+        self.summaries.plus(slot * summary::BYTES as i32)
+    }
+}

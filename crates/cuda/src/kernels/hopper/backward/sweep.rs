@@ -1,0 +1,87 @@
+//! The choices that shape a backward kernel, and whether they fit the hardware.
+
+use std::fmt;
+
+use rapt_ptx::TileShape;
+use rapt_ptx::device::Swizzle;
+
+use crate::kernels::hopper::{WARPS_PER_GROUP, fits_shared};
+use crate::kernels::schedule::UNIT_ROWS;
+use crate::kernels::{Structure, summary};
+
+/// One pass over all scores: which gradients it computes, and how it divides the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sweep {
+    pub dq: bool,
+    pub dk: bool,
+    pub dv: bool,
+    /// Warpgroups that compute, 64 keys each: 1 or 2.
+    pub consumers: u32,
+    /// Units of queries that shared memory holds.
+    pub stages: u32,
+    /// Tiles of keys, and of values, that it holds.
+    pub key_slots: u32,
+    /// Panels of 16 rows in each warp's part of an outbox; an even number.
+    pub outbox_panels: u32,
+    pub swizzle: Swizzle,
+}
+
+/// The tiles of each matrix.
+#[derive(Clone, Copy)]
+pub(super) struct Shapes {
+    pub q: TileShape,
+    pub dout: TileShape,
+    pub k: TileShape,
+    pub v: TileShape,
+    pub ds: TileShape,
+    /// One panel of one warp's rows of a gradient.
+    pub panel: TileShape,
+}
+
+impl Sweep {
+    /// dQ lags a step behind, so that no consumer waits for another's part of dS.
+    pub(super) const DS_SLOTS: u32 = 2;
+
+    pub fn fits(self, structure: &Structure) -> bool {
+        let Shapes { q, dout, k, v, ds, panel } = self.shapes(structure);
+        fits_shared(&[
+            self.key_slots * k.bytes(),
+            self.key_slots * v.bytes() * u32::from(self.needs_ds()),
+            self.stages * (q.bytes() + dout.bytes()),
+            self.stages * summary::BYTES,
+            Self::DS_SLOTS * ds.bytes() * u32::from(self.dq),
+            self.consumers * WARPS_PER_GROUP * self.outbox_panels * panel.bytes(),
+        ])
+    }
+
+    /// The keys in a tile.
+    pub fn tile_keys(self) -> u32 {
+        self.consumers * UNIT_ROWS as u32
+    }
+
+    /// Whether the gradients of the scores are needed.
+    pub(super) fn needs_ds(self) -> bool {
+        self.dq || self.dk
+    }
+
+    pub(super) fn shapes(self, structure: &Structure) -> Shapes {
+        let shape = |rows, width: u32| TileShape { rows, columns: width.next_multiple_of(8), swizzle: self.swizzle };
+        let unit = UNIT_ROWS as u32;
+        Shapes {
+            q: shape(unit, structure.qk_width),
+            dout: shape(unit, structure.v_width),
+            k: shape(self.tile_keys(), structure.qk_width),
+            v: shape(self.tile_keys(), structure.v_width),
+            ds: TileShape { rows: self.tile_keys(), columns: unit, swizzle: Swizzle::B128 },
+            panel: shape(unit / WARPS_PER_GROUP, self.swizzle as u32 / 2),
+        }
+    }
+}
+
+impl fmt::Display for Sweep {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let wanted = [(self.dq, "dq "), (self.dk, "dk "), (self.dv, "dv ")];
+        wanted.into_iter().filter(|(is_wanted, _)| *is_wanted).try_for_each(|(_, name)| f.write_str(name))?;
+        write!(f, "in {UNIT_ROWS}x{} tiles, {} stages", self.tile_keys(), self.stages)
+    }
+}
