@@ -25,6 +25,9 @@ pub struct Arguments {
     /// Also store each row's log-sum-exp
     #[arg(long)]
     lse: bool,
+    /// Print the backward pass's kernels instead
+    #[arg(long)]
+    backward: bool,
     /// The number of sequences; like all sizes below, it only helps to choose the tiles
     #[arg(long, default_value_t = 4)]
     batch: usize,
@@ -66,6 +69,12 @@ pub fn ptx(arguments: &Arguments) -> Result<()> {
     let mut specs = Operands::from_iter([(Operand::Q, q), (Operand::K, k), (Operand::V, v), (Operand::Out, out)]);
     if arguments.lse {
         specs.set(Operand::Lse, options.lse_spec(&q)?);
+    }
+    if arguments.backward {
+        specs.set(Operand::Stats, options.stats_spec(&q)?);
+        [(Operand::DOut, out), (Operand::DQ, q), (Operand::DK, k), (Operand::DV, v)]
+            .into_iter()
+            .for_each(|(operand, spec)| specs.set(operand, spec));
     }
     say(Attention::from(options).ptx(&specs)?.trim_end())
 }

@@ -7,12 +7,15 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rapt_core::{DType, Operand, Operands, Options, Problem, TensorSpec};
+use rapt_core::{DType, Operand, Operands, Options, Pass, Problem, TensorSpec};
+use rapt_cuda::Tiling;
 use rayon::prelude::*;
 
 /// The assembler runs ahead of the exponentials until registers are full, however many there are, and may overshoot by
 /// a few. A tiling that really lacks registers spills a dozen or more.
 const SCHEDULING_SPILL_BYTES: u32 = 32;
+/// Backward has no narrower tiles to fall back on, so tables and dropout are known to spill a little.
+const UNTUNED_SPILL_BYTES: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Form {
@@ -21,11 +24,13 @@ enum Form {
     Packed,
     SingleOutput,
     MaskAndBias,
+    Dropout,
 }
 
-fn problem(form: Form, [width, v_width]: [usize; 2]) -> Problem {
+fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
     let dtype = if form == Form::Plain { DType::F16 } else { DType::BF16 };
-    let options = Options { causal: form != Form::Plain, ..Options::default() };
+    let dropout = if form == Form::Dropout { 0.1 } else { 0.0 };
+    let options = Options { causal: form != Form::Plain, dropout, ..Options::default() };
     let mut specs = Operands::default();
     let mut add = |operand, dtype, shape: &[usize]| {
         specs.set(operand, TensorSpec::contiguous(operand, dtype, shape).unwrap());
@@ -35,7 +40,12 @@ fn problem(form: Form, [width, v_width]: [usize; 2]) -> Problem {
     add(Operand::K, dtype, &shape(width));
     add(Operand::V, dtype, &shape(v_width));
     add(Operand::Out, if form == Form::SingleOutput { DType::F32 } else { dtype }, &shape(v_width));
+    if pass == Pass::Backward {
+        let gradients = [(Operand::DQ, width), (Operand::DK, width), (Operand::DV, v_width), (Operand::DOut, v_width)];
+        gradients.into_iter().for_each(|(operand, width)| add(operand, dtype, &shape(width)));
+    }
     match form {
+        Form::Dropout => add(Operand::Seed, DType::I64, &[1]),
         Form::Packed => {
             [Operand::CuSeqlensQ, Operand::CuSeqlensK].into_iter().for_each(|table| add(table, DType::I32, &[3]))
         }
@@ -45,35 +55,46 @@ fn problem(form: Form, [width, v_width]: [usize; 2]) -> Problem {
         }
         _ => {}
     }
-    specs.set(Operand::Lse, options.lse_spec(&specs[Operand::Q]).unwrap());
+    specs.set(Operand::Stats, options.stats_spec(&specs[Operand::Q]).unwrap());
     Problem::new(&options, &specs).unwrap()
 }
 
 /// What is wrong with the kernel, if anything.
-fn complaint(ptxas: &Path, ptx: &str) -> Option<String> {
+fn complaint(ptxas: &Path, ptx: &str, spill_bytes: u32) -> Option<String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("kernel.ptx"), ptx).unwrap();
     let output = Command::new(ptxas).args(["-arch=sm_90a", "-v", "kernel.ptx"]).current_dir(&folder).output().unwrap();
     let log = String::from_utf8_lossy(&output.stderr);
     let spilled = log.split_once(" bytes spill stores").and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok());
-    let is_clean =
-        spilled.is_some_and(|bytes: u32| bytes <= SCHEDULING_SPILL_BYTES) && !log.contains("Performance Loss");
+    let is_clean = spilled.is_some_and(|bytes: u32| bytes <= spill_bytes) && !log.contains("Performance Loss");
     (!is_clean).then(|| log.into_owned())
 }
 
-fn assert_clean(forms: &[Form], widths: &[[usize; 2]]) {
+/// The attention kernels that problems of this structure may run, each with a description.
+fn kernels(problem: &Problem) -> Vec<(String, String)> {
+    let tilings = rapt_cuda::tilings(problem).unwrap().into_iter().map(Some);
+    let choices = tilings.chain((problem.pass == Pass::Backward).then_some(None));
+    let described = |tiling: Option<Tiling>| {
+        let name = tiling.map_or("backward".to_owned(), |tiling| tiling.to_string());
+        rapt_cuda::ptx(problem, tiling).unwrap().into_iter().map(move |ptx| (name.clone(), ptx))
+    };
+    choices.flat_map(described).collect()
+}
+
+fn assert_clean(pass: Pass, forms: &[Form], widths: &[[usize; 2]]) {
     let Some(assemblers) = env::var_os("RAPT_PTXAS") else {
         return eprintln!("nothing was assembled: RAPT_PTXAS is not set");
     };
     let assemblers: Vec<PathBuf> = env::split_paths(&assemblers).collect();
     let cases: Vec<_> = forms.iter().flat_map(|&form| widths.iter().map(move |&widths| (form, widths))).collect();
     let complaints = cases.into_par_iter().flat_map_iter(|(form, widths)| {
-        let problem = problem(form, widths);
+        let is_untuned = pass == Pass::Backward && matches!(form, Form::MaskAndBias | Form::Dropout);
+        let spill_bytes = if is_untuned { UNTUNED_SPILL_BYTES } else { SCHEDULING_SPILL_BYTES };
         let mut complaints = Vec::new();
-        for tiling in rapt_cuda::tilings(&problem).unwrap() {
-            let ptx = rapt_cuda::ptx(&problem, Some(tiling)).unwrap().concat();
+        for (name, ptx) in kernels(&problem(pass, form, widths)) {
             complaints.extend(assemblers.iter().filter_map(|ptxas| {
-                complaint(ptxas, &ptx).map(|log| format!("{form:?} {widths:?}, {tiling}, {}\n{log}", ptxas.display()))
+                complaint(ptxas, &ptx, spill_bytes)
+                    .map(|log| format!("{form:?} {widths:?}, {name}, {}\n{log}", ptxas.display()))
             }));
         }
         complaints
@@ -82,13 +103,29 @@ fn assert_clean(forms: &[Form], widths: &[[usize; 2]]) {
     assert!(complaints.is_empty(), "{}", complaints.join("\n"));
 }
 
-#[test]
-fn every_width_assembles_cleanly() {
-    assert_clean(&[Form::Causal], &(1..=32).map(|n| [8 * n; 2]).collect::<Vec<_>>());
+const COMMON_WIDTHS: [[usize; 2]; 5] = [[64, 64], [80, 80], [128, 128], [192, 128], [256, 256]];
+
+fn every_width() -> Vec<[usize; 2]> {
+    (1..=32).map(|n| [8 * n; 2]).collect()
 }
 
 #[test]
-fn every_form_assembles_cleanly() {
-    let forms = [Form::Plain, Form::Packed, Form::SingleOutput, Form::MaskAndBias];
-    assert_clean(&forms, &[[64, 64], [80, 80], [128, 128], [192, 128], [256, 256]]);
+fn forward_at_every_width() {
+    assert_clean(Pass::Forward, &[Form::Causal], &every_width());
+}
+
+#[test]
+fn forward_in_every_form() {
+    let forms = [Form::Plain, Form::Packed, Form::SingleOutput, Form::MaskAndBias, Form::Dropout];
+    assert_clean(Pass::Forward, &forms, &COMMON_WIDTHS);
+}
+
+#[test]
+fn backward_at_every_width() {
+    assert_clean(Pass::Backward, &[Form::Causal], &every_width());
+}
+
+#[test]
+fn backward_in_every_form() {
+    assert_clean(Pass::Backward, &[Form::Plain, Form::Packed, Form::MaskAndBias, Form::Dropout], &COMMON_WIDTHS);
 }

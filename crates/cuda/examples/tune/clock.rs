@@ -25,8 +25,6 @@ impl Clock {
         let once = self.capture(&plans[0], addresses, workspace, 1)?;
         let estimate = self.time(&once)?.min(self.time(&once)?);
         let calls = ((SAMPLE_MICROSECONDS / estimate) as usize).clamp(1, 20);
-        let hot = std::env::var("HOT").is_ok();
-        let calls = if hot { calls * 12 } else { calls };
         let graphs = plans.iter().map(|plan| self.capture(plan, addresses, workspace, calls));
         let graphs = graphs.collect::<Result<Vec<_>>>()?;
         let mut samples = vec![Vec::new(); plans.len()];
@@ -37,7 +35,7 @@ impl Clock {
                 let microseconds = self.time(&graphs[index])?;
                 samples[index].push(microseconds / calls as f32);
                 // A short rest keeps the card's average power, and so its clock, steady.
-                std::thread::sleep(Duration::from_micros(if hot { 0 } else { microseconds as u64 / 2 }));
+                std::thread::sleep(Duration::from_micros(microseconds as u64 / 2));
             }
         }
         Ok(samples.iter_mut().map(|times| *times.select_nth_unstable_by(ROUNDS / 2, f32::total_cmp).1).collect())

@@ -3,13 +3,13 @@
 //! Each line of standard input is a problem and, after a colon, tilings (the planner's classes if there are none):
 //!
 //! ```text
-//! bf16 causal bhsd 4 1024 16 16 128 : c2n128w2s2q2 c3n80w1s3q1
+//! bf16 causal bhsd 4 1024 16 16 128 : c2n128w64s2q2to c3n80w48s3q1t
 //! ```
 //!
 //! The problem is type, `causal` or `full`, layout, batch, tokens, heads, key heads and width. The layout `packed` takes
 //! a comma-separated list of lengths for tokens. [`notation`] explains tilings. The first argument is the job:
 //!
-//! - `time` prints microseconds for each tiling, and for the planner's choice.
+//! - `time` prints microseconds for each tiling.
 //! - `check` and `simulate` print each tiling's error against float64, on a small problem of the same structure.
 //! - `ptx FOLDER` writes each kernel, for `ptxas`.
 

@@ -1,8 +1,7 @@
 //! Reads problems and tilings.
 //!
-//! A tiling is letters with numbers: `c` consumers, `n` keys in a block, `w` widths of a last block, `s` stages, `q`
-//! query slots, `x` cluster size and `z` swizzle bytes; and the flags `r` (queries in registers), `o` (overlap) and `d`
-//! (direct stores).
+//! A tiling is letters with numbers: `c` consumers, `n` keys in a block, `w` keys in a narrow block, `s` stages, `q`
+//! query slots, `p` staged panels and `z` swizzle bytes; and the flags `t` (turns) and `o` (overlap).
 
 use rapt_core::{DType, Layout, Operand, Operands, Options, Problem, TensorSpec};
 use rapt_cuda::{Swizzle, Tiling};
@@ -102,7 +101,7 @@ fn tiling(word: &str) -> Result<Tiling> {
         takes_turns: word.contains('t'),
         overlap: word.contains('o'),
         staged_panels: number('p', 16)?,
-        cluster: number('x', 1)?,
+
         swizzle: match number('z', 128)? {
             32 => Swizzle::B32,
             64 => Swizzle::B64,
@@ -112,11 +111,8 @@ fn tiling(word: &str) -> Result<Tiling> {
 }
 
 fn spell(tiling: Tiling) -> String {
-    let Tiling { consumers, block_keys, narrow_keys, stages, q_slots, staged_panels, cluster, swizzle, .. } = tiling;
+    let Tiling { consumers, block_keys, narrow_keys, stages, q_slots, staged_panels, swizzle, .. } = tiling;
     let flags = [(tiling.takes_turns, 't'), (tiling.overlap, 'o')];
     let flags: String = flags.into_iter().filter_map(|(is_set, letter)| is_set.then_some(letter)).collect();
-    format!(
-        "c{consumers}n{block_keys}w{narrow_keys}s{stages}q{q_slots}p{staged_panels}x{cluster}z{}{flags}",
-        swizzle as u32
-    )
+    format!("c{consumers}n{block_keys}w{narrow_keys}s{stages}q{q_slots}p{staged_panels}z{}{flags}", swizzle as u32)
 }

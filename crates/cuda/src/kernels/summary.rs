@@ -112,18 +112,10 @@ impl Summary {
         scores.map(|score, _, index| (score - references[index]).mul_add(scale.binary, offsets[index]).exp2())
     }
 
-    /// The gradients of the scores, from those of the weights. Dropout gives the weights it kept, and its gain.
-    pub fn score_gradients(
-        self,
-        weights: &Accumulator,
-        kept: Option<(&Accumulator, F32)>,
-        dp: &Accumulator,
-    ) -> Accumulator {
+    /// The gradients of the scores, from those of the weights.
+    pub fn score_gradients(self, weights: &Accumulator, dp: &Accumulator) -> Accumulator {
         let deltas = self.read(Field::Delta);
-        dp.map(|dp, row, index| match kept {
-            None => weights.get(row, index) * (dp - deltas[index]),
-            Some((kept, gain)) => kept.get(row, index).mul_add(dp * gain, -(weights.get(row, index) * deltas[index])),
-        })
+        dp.map(|dp, row, index| weights.get(row, index) * (dp - deltas[index]))
     }
 
     /// The field for each of the thread's columns.

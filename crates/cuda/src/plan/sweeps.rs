@@ -6,14 +6,16 @@ use crate::kernels::Structure;
 use crate::kernels::hopper::backward::Sweep;
 use crate::kernels::hopper::best_swizzle;
 
-/// The columns of dK and dV together that a consumer's registers can sum.
-const MOST_COLUMNS: u32 = 256;
+/// The registers that a consumer has for dK, dV, keys and values, beside those for a step's scores.
+const REGISTERS: u32 = 128;
+/// What a score expression's loads, or dropout's draws, need of those.
+const EXTRA_WORK_REGISTERS: u32 = 32;
 
 /// One sweep or, if dK and dV do not fit together, a second that computes the weights again for dV.
 pub fn of(structure: &Structure) -> Vec<Sweep> {
     let [dq, dk, dv] = [Operand::DQ, Operand::DK, Operand::DV].map(|operand| structure.has(operand));
     let columns = [structure.qk_width, structure.v_width].map(|width| width.next_multiple_of(8));
-    let shares = match dk && dv && columns[0] + columns[1] > MOST_COLUMNS {
+    let shares = match dk && dv && (columns[0] + columns[1]) / 2 > REGISTERS {
         true => vec![[dq, dk, false], [false, false, dv]],
         false => vec![[dq, dk, dv]],
     };
@@ -23,6 +25,10 @@ pub fn of(structure: &Structure) -> Vec<Sweep> {
 /// The sweep with the most consumers, then the largest outbox, then the most buffering that fits.
 fn fit(structure: &Structure, [dq, dk, dv]: [bool; 3]) -> Sweep {
     let swizzle = best_swizzle(structure);
+    let [k, v] = [structure.qk_width, structure.v_width].map(|width| width.next_multiple_of(16));
+    let reserved = if structure.score.is_some() || structure.has_dropout { EXTRA_WORK_REGISTERS } else { 0 };
+    let spare = (REGISTERS - reserved).saturating_sub((u32::from(dk) * k + u32::from(dv) * v) / 2);
+    let holds = [k / 4 <= spare, (k + v) / 4 <= spare];
     let widths = [structure.qk_width.max(structure.v_width), 128, 64];
     let shapes = [2, 1].into_iter().flat_map(|consumers| widths.map(|width| (consumers, width.min(widths[0]))));
     let mut sweeps = shapes.flat_map(|(consumers, width)| {
@@ -35,6 +41,7 @@ fn fit(structure: &Structure, [dq, dk, dv]: [bool; 3]) -> Sweep {
             stages,
             key_slots,
             outbox_panels,
+            holds,
             swizzle,
         })
     });

@@ -19,14 +19,43 @@ struct Feed {
     ring: Ring,
 }
 
-/// The registers of each thread in the first warpgroup and in the others, once they have traded. A lone consumer has
-/// all that a thread can have without trading.
-fn traded_registers(consumers: u32) -> Option<(u32, u32)> {
-    [None, Some((24, 240)), Some((32, 160)), Some((32, 112))][consumers as usize - 1]
+/// A CTA's warpgroups that compute, and the registers of each thread in the first warpgroup.
+#[derive(Clone, Copy)]
+struct Crew {
+    consumers: u32,
+    producer_registers: u32,
 }
 
-fn consumer_registers(consumers: u32) -> i32 {
-    traded_registers(consumers).map_or(255, |(_, consumer)| consumer as i32)
+impl Crew {
+    fn threads(self) -> u32 {
+        (1 + self.consumers) * WARPGROUP
+    }
+
+    /// What a computing thread has once the warpgroups have traded. A lone consumer has the most there is without.
+    fn consumer_registers(self) -> u32 {
+        let at_launch = 65536 / self.threads() / 8 * 8;
+        let traded = ((1 + self.consumers) * at_launch - self.producer_registers) / self.consumers / 8 * 8;
+        traded.min(255)
+    }
+
+    /// Starts a CTA, and gives each warp its job and its index among the warps that have that job.
+    fn assign_roles(self, shared: &SharedMemory, produce: impl FnOnce(I32), consume: impl FnOnce(I32)) {
+        let (warp, trades) = (warp_index(), self.consumers > 1);
+        admit_later_grids();
+        when(thread_index().eq(0), || shared.initialise_barriers());
+        sync_cta(self.threads());
+        branch(
+            warp.lt(WARPS_PER_GROUP as i32),
+            || {
+                trades.then(|| shrink_registers(self.producer_registers));
+                produce(warp);
+            },
+            || {
+                trades.then(|| grow_registers(self.consumer_registers()));
+                consume(warp - WARPS_PER_GROUP as i32);
+            },
+        );
+    }
 }
 
 /// Whether buffers of these sizes fit in a CTA's shared memory.
@@ -39,25 +68,6 @@ fn fits_shared(buffers: &[u32]) -> bool {
 pub fn best_swizzle(structure: &Structure) -> Swizzle {
     let padded = |columns| [structure.qk_width, structure.v_width].map(|width| width.next_multiple_of(columns));
     if padded(32) == padded(64) { Swizzle::B128 } else { Swizzle::B64 }
-}
-
-/// Starts a CTA, and gives each warp its job and its index among the warps that have that job.
-fn assign_roles(shared: &SharedMemory, consumers: u32, produce: impl FnOnce(I32), consume: impl FnOnce(I32)) {
-    let (warp, registers) = (warp_index(), traded_registers(consumers));
-    admit_later_grids();
-    when(thread_index().eq(0), || shared.initialise_barriers());
-    sync_cta((1 + consumers) * WARPGROUP);
-    branch(
-        warp.lt(WARPS_PER_GROUP as i32),
-        || {
-            registers.inspect(|&(producer, _)| shrink_registers(producer));
-            produce(warp);
-        },
-        || {
-            registers.inspect(|&(_, consumer)| grow_registers(consumer));
-            consume(warp - WARPS_PER_GROUP as i32);
-        },
-    );
 }
 
 /// A computing warp's warpgroup, and the first of its 16 rows in that group's 64.

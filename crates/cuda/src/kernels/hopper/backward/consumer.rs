@@ -29,8 +29,8 @@ struct Progress<'a> {
     tile: KeyTile<'a>,
     /// The first of the warp's keys in its sequence.
     first_key: I32,
-    k: SharedTile<'a>,
-    v: Option<SharedTile<'a>>,
+    k: Lhs<'a>,
+    v: Option<Lhs<'a>>,
     dk: Option<Accumulator>,
     dv: Option<Accumulator>,
 }
@@ -56,11 +56,18 @@ impl Cta<'_> {
             let dv = sweep.dv.then(|| Accumulator::zeros(shapes.v.columns));
             let (k, v) = (keys.wait(), values.as_ref().map(Receiver::wait));
             let k_tile = shapes.k.at(k.data());
+            let tiles = [Some(k_tile), v.as_ref().map(|v| shapes.v.at(v.data()))];
+            let held = [0, 1].map(|i| tiles[i].filter(|_| sweep.holds[i]).map(|tile| tile.read(consumer.warp_row)));
+            let lhs = |i: usize| {
+                tiles[i].map(|tile| {
+                    held[i].as_ref().map_or(Lhs::Shared(tile.rows_from(consumer.group_row)), Lhs::Registers)
+                })
+            };
             let mut progress = Progress {
                 tile,
                 first_key: (tile.first_key() + consumer.warp_row).uniform(),
-                k: k_tile.rows_from(consumer.group_row),
-                v: v.as_ref().map(|v| shapes.v.at(v.data()).rows_from(consumer.group_row)),
+                k: lhs(0).expect("there are always keys"),
+                v: lhs(1),
                 dk: dk.clone(),
                 dv: dv.clone(),
             };
@@ -69,6 +76,7 @@ impl Cta<'_> {
                 consumer.step(&mut progress, index);
                 consumer.finish_step_before(tile, index, k_tile);
             });
+            sync_warp();
             v.into_iter().for_each(Filled::release);
             for_each(own_steps, steps + 1, 1, |index| {
                 when(index.lt(steps), || consumer.sit_out_step());
@@ -92,27 +100,27 @@ impl Consumer<'_> {
         let q = cta.shapes.q.at(unit.data());
         let dout = q.followed_by(cta.shapes.dout);
         let summary = Summary(cta.summary_of(unit.index));
-        let s = multiply_transposed(half, Lhs::Shared(progress.k), q, QUERIES);
-        let dp = progress.v.map(|v| multiply_transposed(half, Lhs::Shared(v), dout, QUERIES));
+        let s = multiply_transposed(half, progress.k, q, QUERIES);
+        let dp = progress.v.map(|v| multiply_transposed(half, v, dout, QUERIES));
 
         let (step, s) = (tile.step(index), s.wait());
         let place = [tile.sequence(), step.head];
         cta.scores.modify_transposed(&s, place, || tile.extent(), progress.first_key, step.first_query);
         let weights = summary.weights(&s, cta.scores.remaining_scale);
-        let kept = self.dropout.map(|dropout| {
-            let dropout = dropout.of_head(tile.sequence(), step.head);
-            let mut keeps = dropout.keeps_transposed(progress.first_key, step.first_query);
-            weights.map(|weight, row, index| keeps(row, index).select(weight, 0.0))
-        });
-        let p = kept.as_ref().unwrap_or(&weights).round(half);
-        let differentiate = |dp: Pending| {
-            summary.score_gradients(&weights, kept.as_ref().map(|kept| (kept, cta.gain)), &dp.wait()).round(half)
+        let differentiate = |dp: &Accumulator| summary.score_gradients(&weights, dp).round(half);
+        // dV's product hides the work on dS, but dropout's decisions would not stay in registers meanwhile.
+        let (p, ds, dp) = match self.dropout {
+            None => (weights.round(half), None, dp),
+            Some(dropout) => {
+                let (dropout, dp) = (dropout.of_head(tile.sequence(), step.head), dp.map(Pending::wait));
+                let mut keeps = dropout.keeps_transposed(progress.first_key, step.first_query);
+                let mut drop = |block: &Accumulator| block.map(|x, row, index| keeps(row, index).select(x, 0.0));
+                let p = drop(&weights).round(half);
+                (p, dp.map(|dp| differentiate(&drop(&dp.map(|x, _, _| x * cta.gain)))), None)
+            }
         };
-        // dV's product hides the work on dS, but with dropout too much would have to stay in registers meanwhile.
-        let (early_dp, late_dp) = if kept.is_some() { (dp, None) } else { (None, dp) };
-        let ds = early_dp.map(differentiate);
         let dv = progress.dv.as_mut().map(|dv| multiply_add(half, dv, &p, dout, true));
-        let ds = ds.or_else(|| late_dp.map(differentiate));
+        let ds = ds.or_else(|| dp.map(|dp| differentiate(&dp.wait())));
         let dk = progress.dk.as_mut().zip(ds.as_ref()).map(|(dk, ds)| multiply_add(half, dk, ds, q, true));
         ds.iter().for_each(|ds| self.share(ds));
         // Products finish in order.

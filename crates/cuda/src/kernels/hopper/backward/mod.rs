@@ -14,7 +14,7 @@ use rapt_ptx::*;
 
 pub use sweep::Sweep;
 
-use super::{Feed, WARPS_PER_GROUP, assign_roles};
+use super::{Feed, WARPS_PER_GROUP};
 use crate::kernels::addressing::Tiles;
 use crate::kernels::dropout::{self, Dropout};
 use crate::kernels::scores::Scores;
@@ -51,13 +51,14 @@ struct Cta<'a> {
 
 /// Generates the call's `index`th sweep.
 pub fn generate(structure: &Structure, sweep: Sweep, index: usize) -> Program<Call> {
-    record("rapt_backward", (1 + sweep.consumers) * WARPGROUP, 1, |parameters, shared| {
+    let crew = sweep.crew(structure);
+    record("rapt_backward", crew.threads(), 1, |parameters, shared| {
         let cta = Cta::declare(parameters, shared, structure, sweep, index);
         let produce = |warp: I32| {
             let copy = || branch(warp.eq(1), || cta.load_units(), || cta.send(warp - 2));
             branch(warp.eq(0), || cta.schedule(), || when(elect() & warp.lt(2 + sweep.consumers as i32), copy));
         };
-        assign_roles(shared, sweep.consumers, produce, |warp| cta.consume(warp));
+        crew.assign_roles(shared, produce, |warp| cta.consume(warp));
     })
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use rapt_ptx::TileShape;
 use rapt_ptx::device::Swizzle;
 
-use crate::kernels::hopper::{WARPS_PER_GROUP, fits_shared};
+use crate::kernels::hopper::{Crew, WARPS_PER_GROUP, fits_shared};
 use crate::kernels::schedule::UNIT_ROWS;
 use crate::kernels::{Structure, summary};
 
@@ -23,6 +23,8 @@ pub struct Sweep {
     pub key_slots: u32,
     /// Panels of 16 rows in each warp's part of an outbox; an even number.
     pub outbox_panels: u32,
+    /// Whether a consumer keeps its keys, and its values, in registers, which spares shared memory's bandwidth.
+    pub holds: [bool; 2],
     pub swizzle: Swizzle,
 }
 
@@ -57,6 +59,13 @@ impl Sweep {
     /// The keys in a tile.
     pub fn tile_keys(self) -> u32 {
         self.consumers * UNIT_ROWS as u32
+    }
+
+    /// The first warpgroup has more to do than forward's, so it gives up only the registers that wide sums need.
+    pub(super) fn crew(self, structure: &Structure) -> Crew {
+        let columns = u32::from(self.dk) * structure.qk_width + u32::from(self.dv) * structure.v_width;
+        let is_tight = columns > if structure.score.is_some() { 128 } else { 192 };
+        Crew { consumers: self.consumers, producer_registers: if is_tight { 24 } else { 40 } }
     }
 
     /// Whether the gradients of the scores are needed.

@@ -10,7 +10,7 @@ use rapt_ptx::*;
 
 pub use tiling::Tiling;
 
-use super::{Feed, LOOKAHEAD, WARPS_PER_GROUP, assign_roles};
+use super::{Feed, LOOKAHEAD, WARPS_PER_GROUP};
 use crate::kernels::addressing::Tiles;
 use crate::kernels::dropout::Dropout;
 use crate::kernels::schedule::Scheduler;
@@ -36,10 +36,10 @@ struct Cta<'a> {
 }
 
 pub fn generate(structure: &Structure, tiling: Tiling) -> Program<Call> {
-    record("rapt_forward", (1 + tiling.consumers) * WARPGROUP, 1, |parameters, shared| {
+    record("rapt_forward", tiling.crew().threads(), 1, |parameters, shared| {
         let cta = Cta::declare(parameters, shared, structure, tiling);
         let produce = |warp: I32| branch(warp.eq(0), || cta.scheduler.run(), || when(elect(), || cta.load(warp - 1)));
-        assign_roles(shared, tiling.consumers, produce, |warp| cta.consume(warp));
+        tiling.crew().assign_roles(shared, produce, |warp| cta.consume(warp));
     })
 }
 

@@ -6,7 +6,7 @@ use rapt_ptx::TileShape;
 use rapt_ptx::device::Swizzle;
 
 use crate::kernels::Structure;
-use crate::kernels::hopper::{WARPS_PER_GROUP, consumer_registers, fits_shared};
+use crate::kernels::hopper::{Crew, WARPS_PER_GROUP, fits_shared};
 use crate::kernels::schedule::UNIT_ROWS;
 
 /// How a forward kernel divides its work.
@@ -61,7 +61,11 @@ impl Tiling {
         let Shapes { v, .. } = self.shapes(structure);
         let weights = self.block_keys / 4 * (1 + u32::from(self.overlap));
         let matrices = self.block_keys / 2 + weights + v.columns / 2;
-        consumer_registers(self.consumers) - matrices as i32
+        self.crew().consumer_registers() as i32 - matrices as i32
+    }
+
+    pub(super) fn crew(self) -> Crew {
+        Crew { consumers: self.consumers, producer_registers: if self.consumers == 2 { 24 } else { 32 } }
     }
 
     pub(super) fn shapes(self, structure: &Structure) -> Shapes {
