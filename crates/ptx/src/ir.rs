@@ -113,6 +113,8 @@ pub enum Conversion {
     Widen { from: Half, high: bool },
     /// `cvt.rn.f32.f64`, from a 64-bit register.
     NarrowDouble,
+    /// `cvt.f64.f32`, to a 64-bit register.
+    WidenDouble,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -227,6 +229,11 @@ pub enum Op {
     /// `atom.relaxed.gpu.global.add.u32`
     AtomicAdd {
         dst: Register,
+        at: Address,
+        value: Source,
+    },
+    /// `red.relaxed.gpu.global.add.f32`
+    FloatAdd {
         at: Address,
         value: Source,
     },

@@ -3,7 +3,7 @@
 use crate::ir::{Address, Op, Register, Space, Special};
 use crate::record::emit;
 use crate::threads::special;
-use crate::{Barrier, I32, I64, Reg, Scalar, U32, U64, Value};
+use crate::{Barrier, F32, I32, I64, Reg, Scalar, U32, U64, Value};
 
 fn load<T: Scalar, const N: usize>(space: Space, bytes: usize, base: Register) -> [Reg<T>; N] {
     let values = [(); N].map(|()| Reg::undefined());
@@ -61,6 +61,11 @@ impl Global {
     /// Adds to a counter atomically, and returns what it held before.
     pub fn fetch_add(self, value: impl Value<i32>) -> I32 {
         Reg::define(|dst| Op::AtomicAdd { dst, at: self.address(), value: value.source() })
+    }
+
+    /// Adds to a float atomically.
+    pub fn add_float(self, value: F32) {
+        emit(Op::FloatAdd { at: self.address(), value: value.source() });
     }
 
     /// Waits until a counter reaches `least`. Later copies see what was stored before it was raised.

@@ -249,6 +249,11 @@ impl F32 {
         Self::define(|dst| Op::Fma { dst, a: self.source(), b: factor.source(), c: addend.source() })
     }
 
+    /// The bits of the same number as a double.
+    pub fn widen_double(self) -> U64 {
+        self.convert(Conversion::WidenDouble)
+    }
+
     /// The magnitude.
     pub fn abs(self) -> Self {
         self.unary(Unary::Abs)

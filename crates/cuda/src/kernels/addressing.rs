@@ -102,6 +102,18 @@ impl ElementRow {
             DType::I32 | DType::I64 => unreachable!("validation admits integers only as lengths and seeds"),
         }
     }
+
+    /// Rounds `value` to an element of type `dtype`.
+    pub fn write(self, column: I32, dtype: DType, value: F32) {
+        let element = self.at(column);
+        match dtype {
+            DType::F16 => element.store_bytes(2, U32::pack(Half::F16, [value; 2])),
+            DType::BF16 => element.store_bytes(2, U32::pack(Half::BF16, [value; 2])),
+            DType::F32 => element.store(value),
+            DType::F64 => element.store(value.widen_double()),
+            DType::Bool | DType::I32 | DType::I64 => unreachable!("validation admits only floats as results"),
+        }
+    }
 }
 
 /// Rounds a double so that a finite one stays finite: the lowest double must not hide a key.

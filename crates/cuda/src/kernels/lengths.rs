@@ -73,7 +73,7 @@ pub fn partition_point(end: I32, is_before: impl FnOnce(I32) -> Pred) -> I32 {
 /// The queries' or the keys' side of a batch.
 pub struct Lengths {
     pub sequences: Sequences,
-    pub slots: I32,
+    slots: I32,
     tables: Operands<(Elements, DType)>,
 }
 

@@ -14,7 +14,7 @@ pub mod zero;
 
 use std::sync::Arc;
 
-use rapt_core::{Addresses, DType, Operand, Operands, Problem, ScoreProgram, Sequences, View, Visibility};
+use rapt_core::{Addresses, DType, Operand, Operands, Problem, ScoreProgram, Sequences, Storage, View, Visibility};
 use rapt_ptx::Program;
 use rapt_ptx::ir::Half;
 
@@ -29,7 +29,7 @@ pub enum Kind {
     /// Zeroes the tile counter.
     Clear,
     /// Copies an operand into the workspace, or out of it.
-    Repack(Operand, repack::Direction),
+    Repack(repack::Repack),
     Forward(Structure, forward::Tiling),
     /// Zeroes the gradients of slots in no sequence.
     Zero(Structure),
@@ -44,7 +44,7 @@ impl Kind {
     pub fn generate(&self) -> Program<Call> {
         match self {
             Self::Clear => clear::generate(),
-            Self::Repack(operand, direction) => repack::generate(*operand, *direction),
+            Self::Repack(copy) => repack::generate(*copy),
             Self::Forward(structure, tiling) => forward::generate(structure, *tiling),
             Self::Zero(structure) => zero::generate(structure),
             Self::Summary(structure) => summary::generate(structure),
@@ -92,6 +92,21 @@ impl Structure {
     /// Whether the call has this operand.
     pub fn has(&self, operand: Operand) -> bool {
         self.dtypes.get(operand).is_some()
+    }
+
+    /// Whether any CTA may have a share of an element of this gradient, so that all add to it in memory.
+    pub fn is_summed_in_memory(&self, operand: Operand) -> bool {
+        operand == Operand::DBias
+            || matches!(operand, Operand::DK | Operand::DV) && self.keys.storage == Storage::Pooled
+    }
+
+    /// The type in which the attention kernels read or write an operand that may have a copy in the workspace.
+    pub fn working_dtype(&self, operand: Operand) -> DType {
+        match operand {
+            _ if self.is_summed_in_memory(operand) => DType::F32,
+            Operand::DOut => self.dtypes[Operand::Q],
+            _ => self.dtypes[operand],
+        }
     }
 
     /// Whether the host knows every length.

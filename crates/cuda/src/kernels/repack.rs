@@ -1,7 +1,7 @@
 //! The kernel that copies between a tensor which the copy engine cannot reach, and aligned, contiguous rows.
 
 use rapt_core::{DType, Operand};
-use rapt_ptx::ir::Half;
+
 use rapt_ptx::*;
 
 use super::Call;
@@ -10,21 +10,21 @@ use super::addressing::Elements;
 /// Each warp copies one row.
 pub const ROWS_PER_CTA: u32 = 8;
 
+/// One copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Direction {
-    /// Into the workspace.
-    In,
-    /// Likewise, from float32.
-    Rounding(Half),
-    /// Out of the workspace.
-    Out,
+pub struct Repack {
+    pub operand: Operand,
+    /// Whether it goes out of the workspace instead of into it.
+    pub is_output: bool,
+    /// The types of the source and of the destination.
+    pub dtypes: [DType; 2],
 }
 
-pub fn generate(operand: Operand, direction: Direction) -> Program<Call> {
+pub fn generate(Repack { operand, is_output, dtypes }: Repack) -> Program<Call> {
     record("rapt_repack", ROWS_PER_CTA * WARP, 1, |parameters, _| {
         let given = Elements::declare_at(parameters, move |call| call.given(operand));
         let copy = Elements::declare(parameters, operand);
-        let (from, to) = if direction == Direction::Out { (copy, given) } else { (given, copy) };
+        let (from, to) = if is_output { (copy, given) } else { (given, copy) };
         // An axis that the input only repeats has stride 0 in the copy too, and is written once.
         let size = move |call: &Call, axis: usize| {
             let (_, view) = call.tensor(operand);
@@ -41,11 +41,7 @@ pub fn generate(operand: Operand, direction: Direction) -> Program<Call> {
         let column = lane();
         repeat(|exit| {
             exit.when(column.ge(width) | entry.ge(batch));
-            let bits = match direction {
-                Direction::Rounding(half) => U32::pack(half, [from.read(column, DType::F32); 2]),
-                _ => from.at(column).load_bytes(2),
-            };
-            to.at(column).store_bytes(2, bits);
+            to.write(column, dtypes[1], from.read(column, dtypes[0]));
             column.set(column + WARP as i32);
         });
     })

@@ -4,18 +4,59 @@ use rapt_core::{DType, Operand, Operands, ScoreOp, ScoreProgram, Visibility};
 
 use rapt_ptx::*;
 
-use super::addressing::Elements;
+use super::addressing::{ElementRow, Elements};
 use super::lengths::Extent;
 use super::schedule::Unit;
 use super::softmax::Scale;
 use super::{Call, Structure};
 
-/// A tensor that the score expression reads.
-struct Captured {
+/// A tensor with an entry for each score, or broadcast to have one.
+pub struct Captured {
     elements: Elements,
     dtype: DType,
     /// The last row and column. Blocks overhang sequences, and bad lengths may overhang the tensor.
     last: [I32; 2],
+}
+
+/// A warp's block of scores whose rows are 16 keys and whose columns are queries.
+#[derive(Clone, Copy)]
+pub struct Transposed {
+    pub sequence: I32,
+    pub head: I32,
+    pub first_key: I32,
+    pub first_query: I32,
+}
+
+impl Transposed {
+    fn key(self, row: usize) -> I32 {
+        self.first_key + Accumulator::row_in_warp(row)
+    }
+
+    fn query(self, index: usize) -> I32 {
+        self.first_query + Accumulator::first_column() + Accumulator::column_offset(index)
+    }
+}
+
+impl Captured {
+    pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure, operand: Operand) -> Self {
+        let elements = Elements::declare(parameters, operand);
+        let last = [2, 3].map(|axis| parameters.scalar(move |call| call.tensor(operand).1.shape[axis] as i32 - 1));
+        Self { elements, dtype: structure.working_dtype(operand), last }
+    }
+
+    /// Adds a block to the entries of its scores. It is zero wherever it overhangs.
+    pub fn add(&self, block: &Accumulator, place: Transposed) {
+        for (row, column) in self.columns(place).into_iter().enumerate() {
+            for (index, value) in block.row(row).into_iter().enumerate() {
+                when(!value.eq(0.0), || column.at(place.query(index).min(self.last[0])).add_float(value));
+            }
+        }
+    }
+
+    /// The entries of each of the thread's two keys.
+    fn columns(&self, place: Transposed) -> [ElementRow; 2] {
+        [0, 1].map(|row| self.elements.column(place.sequence, place.head, place.key(row).min(self.last[1])))
+    }
 }
 
 pub struct Scores {
@@ -33,11 +74,7 @@ impl Scores {
         let is_folded = structure.score.is_none();
         let ops = structure.score.iter().flat_map(ScoreProgram::ops);
         let operands = ops.filter_map(|op| if let ScoreOp::Load(operand) = op { Some(*operand) } else { None });
-        let captured = operands.map(|operand: Operand| {
-            let elements = Elements::declare(parameters, operand);
-            let last = [2, 3].map(|axis| parameters.scalar(move |call| call.tensor(operand).1.shape[axis] as i32 - 1));
-            (operand, Captured { elements, dtype: structure.dtypes[operand], last })
-        });
+        let captured = operands.map(|operand| (operand, Captured::declare(parameters, structure, operand)));
         Self {
             captured: captured.collect(),
             visibility: structure.visibility,
@@ -53,31 +90,22 @@ impl Scores {
         WarpScores { scores: self, unit, warp_row, shared_end: shared_end.uniform() }
     }
 
-    /// Turns a warp's products into the softmax's input, where the rows are 16 keys and the columns are queries.
-    pub fn modify_transposed(
-        &self,
-        block: &Accumulator,
-        [sequence, head]: [I32; 2],
-        extent: impl Fn() -> Extent,
-        first_key: I32,
-        first_query: I32,
-    ) {
-        let keys = [0, 1].map(|row| first_key + Accumulator::row_in_warp(row));
-        let query = |index| first_query + Accumulator::first_column() + Accumulator::column_offset(index);
-        let columns =
-            self.captured.map(|_, tensor| keys.map(|j| tensor.elements.column(sequence, head, j.min(tensor.last[1]))));
+    /// Turns a transposed block of products into the softmax's input.
+    pub fn modify_transposed(&self, block: &Accumulator, place: Transposed, extent: Extent) {
+        let columns = self.captured.map(|_, tensor| tensor.columns(place));
         self.evaluate(block, |tensor, operand, row, index| {
-            columns[operand][row].read(query(index).min(tensor.last[0]), tensor.dtype)
+            columns[operand][row].read(place.query(index).min(tensor.last[0]), tensor.dtype)
         });
 
         // Queries past the end have no weight in any case, unless the expression makes NaN of them.
-        let overhangs =
-            self.program.as_ref().map_or(var(false), |_| (first_query + block.columns() as i32).gt(extent().queries));
-        when(((first_key + 16).gt(extent().key_end(first_query)) | overhangs).any_in_warp(), || {
-            let extent = extent();
+        let overhangs = self
+            .program
+            .as_ref()
+            .map_or(var(false), |_| (place.first_query + block.columns() as i32).gt(extent.queries));
+        when(((place.first_key + 16).gt(extent.key_end(place.first_query)) | overhangs).any_in_warp(), || {
             block.update(|score, row, index| {
-                let is_visible = keys[row].lt(extent.key_end(query(index))) & query(index).lt(extent.queries);
-                is_visible.select(score, f32::NEG_INFINITY)
+                let query = place.query(index);
+                (place.key(row).lt(extent.key_end(query)) & query.lt(extent.queries)).select(score, f32::NEG_INFINITY)
             });
         });
     }

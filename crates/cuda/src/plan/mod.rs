@@ -8,14 +8,14 @@ mod workspace;
 
 use std::fmt;
 
-use rapt_core::{DType, Error, Operand, Pass, Problem, Result, Storage};
+use rapt_core::{DType, Error, Operand, Pass, Problem, Result};
 use rapt_ptx::device::Properties;
 use rapt_ptx::ir::Half;
 
 pub use grid::Grid;
 
 use crate::Tiling;
-use crate::kernels::repack::{self, Direction};
+use crate::kernels::repack::{self, Repack};
 use crate::kernels::schedule::UNIT_ROWS;
 use crate::kernels::{Kind, Structure, summary, zero};
 use workspace::Workspace;
@@ -52,7 +52,8 @@ impl Plan {
                 sweeps.collect()
             }
         };
-        let workspace = Workspace::new(problem, attention.iter().any(|(_, grid)| grid.needs_counter), has_sums)?;
+        let workspace =
+            Workspace::new(problem, &structure, attention.iter().any(|(_, grid)| grid.needs_counter), has_sums)?;
         Ok(Self { problem: problem.clone(), structure, attention, workspace, multiprocessors: device.multiprocessors })
     }
 
@@ -90,15 +91,10 @@ impl Plan {
             .iter()
             .filter(|(operand, _)| self.problem.pass.outputs().contains(operand) == outputs);
         let repacks = copies.map(|(operand, (_, view))| {
-            let direction = match self.problem.views[operand].dtype {
-                _ if outputs => Direction::Out,
-                DType::F32 => Direction::Rounding(self.structure.half),
-                _ => Direction::In,
-            };
-            (
-                Kind::Repack(operand, direction),
-                workspace::distinct_rows(view).div_ceil(repack::ROWS_PER_CTA as usize) as u32,
-            )
+            let given = self.problem.views[operand].dtype;
+            let dtypes = if outputs { [view.dtype, given] } else { [given, view.dtype] };
+            let ctas = workspace::distinct_rows(view).div_ceil(repack::ROWS_PER_CTA as usize) as u32;
+            (Kind::Repack(Repack { operand, is_output: outputs, dtypes }), ctas)
         });
         repacks.collect()
     }
@@ -126,21 +122,6 @@ impl fmt::Display for Plan {
 /// The structure of a problem that this device can run.
 fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     let refuse = |why: String| Err(Error::Unsupported(why));
-    let is_single = |operand| problem.views.get(operand).is_some_and(|view| view.dtype == DType::F32);
-    let unbuilt = [
-        (problem.has(Operand::DBias), "the gradient of bias"),
-        (
-            [Operand::DQ, Operand::DK, Operand::DV].into_iter().any(is_single) && !is_single(Operand::Q),
-            "a float32 gradient of a 16-bit input",
-        ),
-        (
-            problem.pass == Pass::Backward && problem.keys.storage == Storage::Pooled,
-            "backward over keys without cu_seqlens_k or a batch axis",
-        ),
-    ];
-    if let Some((_, feature)) = unbuilt.iter().find(|(is_used, _)| *is_used) {
-        return refuse(format!("{feature} is not built yet on GPUs; it runs on the CPU"));
-    }
     let (major, minor) = device.capability;
     if (major, minor) != (9, 0) {
         let name = &device.name;
@@ -162,19 +143,37 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     }
     let structure = Structure::of(problem, half);
     if problem.pass == Pass::Backward {
-        let rows = zero::gradients(&structure)
-            .map(|(operand, _)| problem.views[operand].shape[..3].iter().map(|&size| size.max(1) as u128).product());
-        let blocks = [
-            grid::most_key_tiles(problem, UNIT_ROWS as u32),
-            summary::slabs(problem) as u128 * problem.heads() as u128,
-        ];
-        if let Some(count) = rows.chain(blocks).find(|&count| count > Problem::MAX_AXIS as u128) {
-            return refuse(format!(
-                "the gradients have {count} blocks, or rows of uneven sequences; on a GPU they may have at most 2^30"
-            ));
-        }
+        check_backward(problem, &structure)?;
     }
     Ok(structure)
+}
+
+fn check_backward(problem: &Problem, structure: &Structure) -> Result<()> {
+    let rows = |operand: Operand| problem.views[operand].shape[..3].iter().map(|&size| size.max(1) as u128).product();
+    let blocks =
+        [grid::most_key_tiles(problem, UNIT_ROWS as u32), summary::slabs(problem) as u128 * problem.heads() as u128];
+    if let Some(count) =
+        zero::gradients(structure).map(rows).chain(blocks).find(|&count| count > Problem::MAX_AXIS as u128)
+    {
+        return Err(Error::Unsupported(format!(
+            "the gradients have {count} blocks, or rows that must be zeroed; on a GPU at most 2^30 are accepted"
+        )));
+    }
+
+    // Only sums of several terms depend on their order.
+    let scores = [problem.batch, problem.heads(), problem.query_slots(), problem.key_slots()];
+    let has_several_terms = |operand: Operand| match operand {
+        Operand::DBias => problem.views[operand].shape.into_iter().zip(scores).any(|(own, all)| own == 1 && all > 1),
+        _ => problem.batch > 1,
+    };
+    let mut unordered = zero::gradients(structure)
+        .filter(|&operand| structure.is_summed_in_memory(operand) && has_several_terms(operand));
+    match unordered.next().filter(|_| problem.deterministic) {
+        Some(operand) => Err(Error::Unsupported(format!(
+            "deterministic is set, but on a GPU {operand} is summed in no fixed order where a bias is broadcast or keys are pooled"
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn h100() -> Properties {

@@ -13,17 +13,18 @@ const EXTRA_WORK_REGISTERS: u32 = 32;
 
 /// One sweep or, if dK and dV do not fit together, a second that computes the weights again for dV.
 pub fn of(structure: &Structure) -> Vec<Sweep> {
-    let [dq, dk, dv] = [Operand::DQ, Operand::DK, Operand::DV].map(|operand| structure.has(operand));
+    let [dq, dk, dv, dbias] =
+        [Operand::DQ, Operand::DK, Operand::DV, Operand::DBias].map(|operand| structure.has(operand));
     let columns = [structure.qk_width, structure.v_width].map(|width| width.next_multiple_of(8));
     let shares = match dk && dv && (columns[0] + columns[1]) / 2 > REGISTERS {
-        true => vec![[dq, dk, false], [false, false, dv]],
-        false => vec![[dq, dk, dv]],
+        true => vec![[dq, dk, false, dbias], [false, false, dv, false]],
+        false => vec![[dq, dk, dv, dbias]],
     };
     shares.into_iter().filter(|wanted| wanted.contains(&true)).map(|wanted| fit(structure, wanted)).collect()
 }
 
 /// The sweep with the most consumers, then the largest outbox, then the most buffering that fits.
-fn fit(structure: &Structure, [dq, dk, dv]: [bool; 3]) -> Sweep {
+fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4]) -> Sweep {
     let swizzle = best_swizzle(structure);
     let [k, v] = [structure.qk_width, structure.v_width].map(|width| width.next_multiple_of(16));
     let reserved = if structure.score.is_some() || structure.has_dropout { EXTRA_WORK_REGISTERS } else { 0 };
@@ -37,6 +38,7 @@ fn fit(structure: &Structure, [dq, dk, dv]: [bool; 3]) -> Sweep {
             dq,
             dk,
             dv,
+            dbias,
             consumers,
             stages,
             key_slots,

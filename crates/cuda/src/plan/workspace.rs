@@ -2,7 +2,7 @@
 
 use rapt_core::{Error, Operand, Operands, Pass, Problem, Result, View};
 
-use crate::kernels::{is_tileable, summary};
+use crate::kernels::{Structure, is_tileable, summary};
 
 const ALIGNMENT: usize = 256;
 
@@ -25,14 +25,17 @@ pub fn distinct_rows(view: &View) -> usize {
 
 impl Workspace {
     /// `has_sums` says whether several tiles may add to a unit's dQ.
-    pub fn new(problem: &Problem, has_counters: bool, has_sums: bool) -> Result<Self> {
+    pub fn new(problem: &Problem, structure: &Structure, has_counters: bool, has_sums: bool) -> Result<Self> {
         let mut workspace = Self { has_counters, bytes: ALIGNMENT * usize::from(has_counters), ..Self::default() };
-        for operand in [Operand::Q, Operand::K, Operand::V, Operand::DOut, Operand::DQ, Operand::DK, Operand::DV] {
+        for operand in
+            [Operand::Q, Operand::K, Operand::V, Operand::DOut, Operand::DQ, Operand::DK, Operand::DV, Operand::DBias]
+        {
             let Some(view) = problem.views.get(operand) else { continue };
-            // The copy engine writes whole vectors.
+            let dtype = structure.working_dtype(operand);
+            // Gradients are written in whole vectors.
             let overhangs = problem.pass.outputs().contains(&operand) && !view.shape[3].is_multiple_of(8);
-            if (!is_tileable(view) || view.dtype != problem.dtype() || overhangs) && !view.shape.contains(&0) {
-                workspace.add_copy(operand, &View { dtype: problem.dtype(), ..*view })?;
+            if (!is_tileable(view) || view.dtype != dtype || overhangs) && !view.shape.contains(&0) {
+                workspace.add_copy(operand, &View { dtype, ..*view })?;
             }
         }
         if problem.pass == Pass::Backward {

@@ -112,6 +112,7 @@ impl Printer<'_> {
                     Conversion::Widen { from: Half::F16, high } => {
                         format!("{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, {a}; cvt.f32.f16 {dst}, h{}; }}", *high as u8)
                     }
+                    Conversion::WidenDouble => format!("cvt.f64.f32 {dst}, {a};"),
                     Conversion::NarrowDouble => format!("cvt.rn.f32.f64 {dst}, {a};"),
                 }
             }
@@ -129,6 +130,9 @@ impl Printer<'_> {
             }
             Op::AtomicAdd { dst, at: address, value } => {
                 format!("atom.relaxed.gpu.global.add.u32 {}, {}, {};", reg(dst), at(address), int(value))
+            }
+            Op::FloatAdd { at: address, value } => {
+                format!("red.relaxed.gpu.global.add.f32 {}, {};", at(address), float(value))
             }
             Op::CounterWait { at: address, least } => format!(
                 "{{ .reg .b32 count; .reg .pred short; {retry}: ld.acquire.gpu.global.u32 count, {}; \

@@ -161,6 +161,7 @@ impl Executor<'_> {
                 self.map(dst, a, |a: u32| widen(from, (if high { a >> 16 } else { a }) as u16))
             }
             Conversion::NarrowDouble => self.map(dst, a, |a: u64| f64::from_bits(a) as f32),
+            Conversion::WidenDouble => self.map(dst, a, |a: f32| f64::from(a).to_bits()),
         }
     }
 

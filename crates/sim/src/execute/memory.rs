@@ -85,6 +85,10 @@ impl Executor<'_> {
         self.write(dst, &old)
     }
 
+    pub(super) fn float_add(&mut self, at: Address, value: Source) -> Result {
+        self.combine_atomically(at, value, |a, b| (f32::from_bits(a) + f32::from_bits(b)).to_bits()).map(drop)
+    }
+
     pub(super) fn counter_raise(&mut self, at: Address) -> Result<Progress> {
         self.add_to_counters(at, Source::Constant(1)).map(|_| Progress::Pause)
     }
@@ -97,13 +101,17 @@ impl Executor<'_> {
         })
     }
 
-    /// Returns what they held before.
     fn add_to_counters(&mut self, at: Address, value: Source) -> Result<Lanes<u32>> {
+        self.combine_atomically(at, value, u32::wrapping_add)
+    }
+
+    /// Returns what the words held before.
+    fn combine_atomically(&mut self, at: Address, value: Source, combine: fn(u32, u32) -> u32) -> Result<Lanes<u32>> {
         let (addresses, values) = (self.addresses(Space::Global, at, 4)?, self.read::<u32>(value)?);
         let mut old = [[0; 4]; WARP];
         self.each_lane(|this, lane| {
             this.global.read(addresses[lane], &mut old[lane])?;
-            let sum = u32::from_le_bytes(old[lane]).wrapping_add(values[lane]);
+            let sum = combine(u32::from_le_bytes(old[lane]), values[lane]);
             this.global.write(addresses[lane], &sum.to_le_bytes(), Writer::ORDERED)
         })?;
         Ok(old.map(u32::from_le_bytes))

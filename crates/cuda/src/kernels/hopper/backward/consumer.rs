@@ -1,5 +1,7 @@
 //! The warpgroups that compute. Each has 64 of the tile's keys, and they take turns at dQ.
 
+use std::ops::Range;
+
 use rapt_ptx::*;
 
 use super::Cta;
@@ -8,6 +10,7 @@ use super::tiles::KeyTile;
 use crate::kernels::dropout::Seeded;
 use crate::kernels::hopper::seat;
 use crate::kernels::schedule::UNIT_ROWS;
+use crate::kernels::scores::Transposed;
 use crate::kernels::summary::Summary;
 
 const QUERIES: u32 = UNIT_ROWS as u32;
@@ -87,7 +90,7 @@ impl Cta<'_> {
             let scaled = [(dk, self.scores.scale), (dv, self.gain)];
             let gradients =
                 scaled.into_iter().filter_map(|(sums, factor)| sums.inspect(|sums| sums.scale_rows([factor; 2])));
-            consumer.packer.pack_keys(gradients);
+            consumer.packer.pack_keys(gradients, tile, consumer.group_row);
         });
     }
 }
@@ -104,15 +107,24 @@ impl Consumer<'_> {
         let dp = progress.v.map(|v| multiply_transposed(half, v, dout, QUERIES));
 
         let (step, s) = (tile.step(index), s.wait());
-        let place = [tile.sequence(), step.head];
-        cta.scores.modify_transposed(&s, place, || tile.extent(), progress.first_key, step.first_query);
+        let place = Transposed {
+            sequence: tile.sequence(),
+            head: step.head,
+            first_key: progress.first_key,
+            first_query: step.first_query,
+        };
+        cta.scores.modify_transposed(&s, place, tile.extent());
         let weights = summary.weights(&s, cta.scores.remaining_scale);
-        let differentiate = |dp: &Accumulator| summary.score_gradients(&weights, dp).round(half);
+        let differentiate = |dp: &Accumulator| {
+            let ds = summary.score_gradients(&weights, dp);
+            cta.dbias.iter().for_each(|dbias| dbias.add(&ds, place));
+            ds.round(half)
+        };
         // dV's product hides the work on dS, but dropout's decisions would not stay in registers meanwhile.
         let (p, ds, dp) = match self.dropout {
             None => (weights.round(half), None, dp),
             Some(dropout) => {
-                let (dropout, dp) = (dropout.of_head(tile.sequence(), step.head), dp.map(Pending::wait));
+                let (dropout, dp) = (dropout.of_head(place.sequence, place.head), dp.map(Pending::wait));
                 let mut keeps = dropout.keeps_transposed(progress.first_key, step.first_query);
                 let mut drop = |block: &Accumulator| block.map(|x, row, index| keeps(row, index).select(x, 0.0));
                 let p = drop(&weights).round(half);
@@ -147,16 +159,18 @@ impl Consumer<'_> {
     fn finish_step_before(&self, tile: KeyTile, index: I32, k: SharedTile) {
         let (cta, Some((_, receiver))) = (self.cta, &self.ds) else { return };
         let finish = || {
-            let (slot, is_last) = (receiver.wait(), tile.is_last_at(tile.step(index - 1)).any_in_warp());
-            let chunks = cta.outbox.query_chunks();
+            let (slot, step) = (receiver.wait(), tile.step(index - 1));
+            let ds = cta.shapes.ds.at(slot.data());
             let multiply =
-                |columns| multiply_turned(cta.structure.half, cta.shapes.ds.at(slot.data()), k.columns(columns)).wait();
-            let pack = |dq: Accumulator| self.packer.pack_queries(&dq, tile.rank(), is_last, cta.scores.scale);
+                |columns: &Range<u32>| multiply_turned(cta.structure.half, ds, k.columns(columns.clone())).wait();
+            let pack =
+                |dq, columns: &Range<u32>| self.packer.pack_queries(&dq, columns.start, tile, step, cta.scores.scale);
+            let chunks = cta.outbox.query_chunks();
             let (last, earlier) = chunks.split_last().expect("heads have columns");
-            earlier.iter().for_each(|columns| pack(multiply(columns.clone())));
-            let dq = multiply(last.clone());
+            earlier.iter().for_each(|columns| pack(multiply(columns), columns));
+            let dq = multiply(last);
             slot.release();
-            pack(dq);
+            pack(dq, last);
         };
         when(index.gt(0), || branch(self.turns.is_mine(), finish, || receiver.skip()));
     }

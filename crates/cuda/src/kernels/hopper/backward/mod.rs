@@ -1,9 +1,11 @@
 //! The backward pass: a CTA holds a tile of keys and values, and streams the units of queries that see them past it.
 //!
 //! Scores are computed transposed, so that each consumer sums dK and dV for its own 64 keys in registers. A unit's dQ
-//! is a sum over key tiles, which [`outbox`] hands from CTA to CTA.
+//! is a sum over key tiles, which [`courier`]s hand from CTA to CTA.
 
 mod consumer;
+mod courier;
+mod gradient;
 mod loaders;
 mod outbox;
 mod sweep;
@@ -17,7 +19,7 @@ pub use sweep::Sweep;
 use super::{Feed, WARPS_PER_GROUP};
 use crate::kernels::addressing::Tiles;
 use crate::kernels::dropout::{self, Dropout};
-use crate::kernels::scores::Scores;
+use crate::kernels::scores::{Captured, Scores};
 use crate::kernels::summary::{self, Ledger};
 use crate::kernels::{Call, Structure};
 use outbox::Outbox;
@@ -44,7 +46,10 @@ struct Cta<'a> {
     /// The transposed gradients of a step's scores, on their way to the consumer that computes dQ.
     ds: Option<Ring>,
     outbox: Outbox,
+    /// The most tiles that one waits for before it adds to a unit's sum.
+    patience: I32,
     scores: Scores,
+    dbias: Option<Captured>,
     dropout: Option<Dropout>,
     gain: F32,
 }
@@ -85,8 +90,10 @@ impl<'a> Cta<'a> {
             pace: Ring::new(shared, 1, 0, 1),
             ds: sweep.dq.then(|| Ring::written_by(warps, shared, Sweep::DS_SLOTS, shapes.ds.bytes(), WARPS_PER_GROUP)),
             outbox: Outbox::declare(parameters, shared, structure, sweep),
+            patience: parameters.scalar(|call| if call.problem().deterministic { i32::MAX } else { 1 }),
             scheduler: Scheduler::declare(parameters, shared, structure, sweep, index, warps + 1 + sweep.consumers),
             scores: Scores::declare(parameters, structure),
+            dbias: sweep.dbias.then(|| Captured::declare(parameters, structure, Operand::DBias)),
             dropout: Dropout::declare(parameters, structure),
             gain: dropout::declare_gain(parameters),
             structure,

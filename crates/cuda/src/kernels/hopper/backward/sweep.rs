@@ -15,6 +15,7 @@ pub struct Sweep {
     pub dq: bool,
     pub dk: bool,
     pub dv: bool,
+    pub dbias: bool,
     /// Warpgroups that compute, 64 keys each: 1 or 2.
     pub consumers: u32,
     /// Units of queries that shared memory holds.
@@ -70,7 +71,7 @@ impl Sweep {
 
     /// Whether the gradients of the scores are needed.
     pub(super) fn needs_ds(self) -> bool {
-        self.dq || self.dk
+        self.dq || self.dk || self.dbias
     }
 
     pub(super) fn shapes(self, structure: &Structure) -> Shapes {
@@ -89,7 +90,7 @@ impl Sweep {
 
 impl fmt::Display for Sweep {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let wanted = [(self.dq, "dq "), (self.dk, "dk "), (self.dv, "dv ")];
+        let wanted = [(self.dq, "dq "), (self.dk, "dk "), (self.dv, "dv "), (self.dbias, "dbias ")];
         wanted.into_iter().filter(|(is_wanted, _)| *is_wanted).try_for_each(|(_, name)| f.write_str(name))?;
         write!(f, "in {UNIT_ROWS}x{} tiles, {} stages", self.tile_keys(), self.stages)
     }
