@@ -21,12 +21,6 @@ def device(request):
     _native.use_simulator(False)
 
 
-@pytest.fixture(params=["cpu"])
-def trainer(request):
-    """Runs a test on each target that has a backward pass and dropout, as `device` does on all."""
-    return request.param
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -38,80 +38,85 @@ def backward_calls(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
-def test_gradients_flow_through_out_and_lse(trainer, options, dtype):
-    inputs, options = leaves(*qkv(v_width=24, device=trainer, dtype=dtype)), moved(options, trainer)
+def test_gradients_flow_through_out_and_lse(device, options, dtype):
+    inputs, options = leaves(*qkv(v_width=24, device=device, dtype=dtype)), moved(options, device)
     out, lse = ra.attention(*inputs, return_lse=True, **options)
     dout, dlse = torch.randn_like(out), torch.randn_like(lse)
     gradients = torch.autograd.grad((out, lse), inputs, (dout, dlse))
     assert_accurate_gradients(gradients, dout, *inputs, dlse, **options)
 
 
-def test_packed_sequences(trainer):
-    inputs = leaves(*(x[0] for x in qkv(device=trainer)))
-    options = moved({"cu_seqlens_q": ints(0, 9, 9, 30), "cu_seqlens_k": ints(0, 20, 25, 50), "causal": True}, trainer)
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_float32_gradients_on_the_cpu(options):
+    test_gradients_flow_through_out_and_lse("cpu", options, torch.float32)
+
+
+def test_packed_sequences(device):
+    inputs = leaves(*(x[0] for x in qkv(device=device)))
+    options = moved({"cu_seqlens_q": ints(0, 9, 9, 30), "cu_seqlens_k": ints(0, 20, 25, 50), "causal": True}, device)
     out = ra.attention(*inputs, **options)
     dout = torch.randn_like(out)
     assert_accurate_gradients(torch.autograd.grad(out, inputs, dout), dout, *inputs, **options)
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 37, 53), (4, 37, 53), (2, 1, 1, 53), (37, 53)], ids=str)
-def test_the_gradient_of_a_bias_is_summed_where_it_is_broadcast(trainer, shape):
-    *inputs, bias = leaves(*qkv(device=trainer), normal(*shape, device=trainer))
+def test_the_gradient_of_a_bias_is_summed_where_it_is_broadcast(device, shape):
+    *inputs, bias = leaves(*qkv(device=device), normal(*shape, device=device))
     out = ra.attention(*inputs, bias=bias, causal=True)
     dout = torch.randn_like(out)
     assert_accurate_gradients(torch.autograd.grad(out, [*inputs, bias], dout), dout, *inputs, bias=bias, causal=True)
 
 
-def test_the_sum_of_the_output_is_not_copied(trainer, backward_calls):
-    inputs = leaves(*qkv(device=trainer))
+def test_the_sum_of_the_output_is_not_copied(device, backward_calls):
+    inputs = leaves(*qkv(device=device))
     ra.attention(*inputs).sum().backward()
     assert_accurate_gradients([x.grad for x in inputs], 1.0, *inputs)
     assert backward_calls[0][0]["dout"].stride() == (0, 0, 0, 0)
 
 
-def test_a_loss_on_the_lse_alone(trainer):
-    inputs = leaves(*qkv(device=trainer))
+def test_a_loss_on_the_lse_alone(device):
+    inputs = leaves(*qkv(device=device))
     ra.attention(*inputs, return_lse=True)[1].sum().backward()
     assert_accurate_gradients([x.grad for x in inputs], 0.0, *inputs, 1.0)
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "bias"])
-def test_only_the_gradient_asked_for_is_computed(trainer, backward_calls, name):
-    q, k, v = qkv(device=trainer)
-    tensors = {"q": q, "k": k, "v": v, "bias": normal(37, 53, device=trainer)}
+def test_only_the_gradient_asked_for_is_computed(device, backward_calls, name):
+    q, k, v = qkv(device=device)
+    tensors = {"q": q, "k": k, "v": v, "bias": normal(37, 53, device=device)}
     tensors[name].requires_grad_()
     ra.attention(**tensors).sum().backward()
     assert_accurate_gradients([x.grad for x in tensors.values()], 1.0, **tensors)
     assert [x for x in tensors if backward_calls[0][0][f"d{x}"] is not None] == [name]
 
 
-def test_gradients_reach_through_out_and_a_wider_dtype(trainer):
-    inputs = leaves(*qkv(device=trainer))
+def test_gradients_reach_through_out_and_a_wider_dtype(device):
+    inputs = leaves(*qkv(device=device))
     out = torch.empty_like(inputs[0], dtype=torch.float32)
     assert ra.attention(*inputs, out=out) is out
     dout = torch.randn_like(out)
     assert_accurate_gradients(torch.autograd.grad(out, inputs, dout), dout, *inputs)
 
 
-def test_a_lazily_negated_gradient(trainer):
-    inputs = leaves(*qkv(device=trainer))
+def test_a_lazily_negated_gradient(device):
+    inputs = leaves(*qkv(device=device))
     out = ra.attention(*inputs)
     dout = torch.randn_like(out)
     assert_accurate_gradients(torch.autograd.grad(out, inputs, torch._neg_view(dout)), -dout, *inputs)
 
 
-def test_double_backward_is_refused(trainer):
-    q, k, v = leaves(*qkv(device=trainer))
+def test_double_backward_is_refused(device):
+    q, k, v = leaves(*qkv(device=device))
     (dq,) = torch.autograd.grad(ra.attention(q, k, v).sum(), q, create_graph=True)
     assert_accurate_gradients([dq, None, None], 1.0, q, k, v)
     with pytest.raises(NotImplementedError, match="no double backward"):
         (dq.sum() + q.sum()).backward()
 
 
-def test_determinism_follows_the_option_and_torch(trainer, backward_calls):
-    inputs = leaves(*qkv(device=trainer))
+def test_determinism_follows_the_option_and_torch(device, backward_calls):
+    inputs = leaves(*qkv(device=device))
     for option, setting in [(False, False), (True, False), (False, True)]:
         torch.use_deterministic_algorithms(setting)
         try:
@@ -130,8 +135,8 @@ def test_determinism_follows_the_option_and_torch(trainer, backward_calls):
         ((37, 3, 4, 32), 1, {"cu_seqlens_q": ints(0, 9, 30), "cu_seqlens_k": ints(0, 9, 30)}),
     ],
 )
-def test_a_packed_gradient_is_written_in_place(trainer, backward_calls, shape, axis, options):
-    (packed,), options = leaves(normal(*shape, device=trainer)), moved(options, trainer)
+def test_a_packed_gradient_is_written_in_place(device, backward_calls, shape, axis, options):
+    (packed,), options = leaves(normal(*shape, device=device)), moved(options, device)
     out = ra.attention_qkv(packed, axis=axis, **options)
     dout = torch.randn_like(out)
     (gradient,) = torch.autograd.grad(out, packed, dout)
@@ -145,8 +150,8 @@ def test_a_packed_tensor_without_a_gradient(device):
 
 
 @pytest.mark.parametrize("saved", ["stats", "lse"])
-def test_backward_without_autograd(trainer, saved):
-    inputs, bias = qkv(device=trainer), normal(4, 37, 53, device=trainer)
+def test_backward_without_autograd(device, saved):
+    inputs, bias = qkv(device=device), normal(4, 37, 53, device=device)
     out, row_data = ra.attention(*inputs, bias=bias, **{f"return_{saved}": True})
     dout, dk = torch.randn_like(out), torch.empty_like(inputs[1], dtype=torch.float32)
     gradients = ra.backward(dout, *inputs, out, bias=bias, wrt=("q", "bias"), dk=dk, **{saved: row_data})
@@ -154,8 +159,8 @@ def test_backward_without_autograd(trainer, saved):
     assert_accurate_gradients(gradients, dout, *inputs, bias=bias)
 
 
-def test_backward_takes_the_keys_in_parts(trainer):
-    q, k, v = qkv(device=trainer, dtype=torch.float32)
+def test_backward_takes_the_keys_in_parts():
+    q, k, v = qkv(dtype=torch.float32)
     out, stats = ra.attention(q, k, v, return_stats=True)
     dout = torch.randn_like(out)
     parts = [ra.backward(dout, q, k[:, keys], v[:, keys], out, stats) for keys in (slice(20), slice(20, None))]
@@ -171,17 +176,3 @@ def test_backward_on_numpy_arrays():
     tensors = leaves(*tensors)
     expected = torch.autograd.grad(ra.attention(*tensors, **options).sum(), tensors)
     assert all(np.array_equal(found, x.numpy()) for found, x in zip(gradients[:3], expected, strict=True))
-
-
-def test_gpus_refuse_what_they_cannot_train(request, device):
-    if request.node.callspec.params["device"] == "cpu":
-        pytest.skip("the CPU trains")
-    q, k, v = qkv(device=device)
-    out, lse = ra.attention(q, k, v, return_lse=True)
-    for call in [
-        lambda: ra.attention(*leaves(q, k, v)),
-        lambda: ra.attention(q, k, v, dropout=0.1),
-        lambda: ra.backward(out, q, k, v, out, lse=lse),
-    ]:
-        with pytest.raises(NotImplementedError, match="not built yet on GPUs"):
-            call()

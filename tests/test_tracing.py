@@ -39,10 +39,10 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_one_compiled_graph_trains_at_any_length(trainer, backend):
+def test_one_compiled_graph_trains_at_any_length(device, backend):
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
     for number, lengths in enumerate([(37, 53), (9, 70), (100, 101)]):
-        inputs = layer_inputs(trainer, *lengths)
+        inputs = layer_inputs(device, *lengths)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             assert_same(trained(compiled, inputs), trained(layer, inputs))
 
@@ -66,7 +66,7 @@ assert torch.equal(torch.compile(ra.attention, fullgraph=True, backend="eager")(
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_compiled_packed_qkv_and_explicit_backward(trainer):
+def test_compiled_packed_qkv_and_explicit_backward(device):
     def packed(qkv):
         return ra.attention_qkv(qkv, causal=True, dropout=0.25, seed=3)
 
@@ -75,15 +75,15 @@ def test_compiled_packed_qkv_and_explicit_backward(trainer):
         return ra.backward(out, q, k, v, out, stats)[:3]
 
     options = {"fullgraph": True, "backend": "aot_eager"}
-    inputs = [normal(2, 37, 3, 4, 32, device=trainer)]
+    inputs = [normal(2, 37, 3, 4, 32, device=device)]
     assert_same(trained(torch.compile(packed, **options), inputs), trained(packed, inputs))
-    inputs = qkv(device=trainer)
+    inputs = qkv(device=device)
     assert_same(torch.compile(explicit, **options)(*inputs), explicit(*inputs))
 
 
-def test_compiled_dropout_draws_a_mask_for_each_call_and_keeps_it_for_backward(trainer):
+def test_compiled_dropout_draws_a_mask_for_each_call_and_keeps_it_for_backward(device):
     compiled = torch.compile(lambda *inputs: ra.attention(*inputs, dropout=0.5), fullgraph=True)
-    q, k, v = qkv(device=trainer)
+    q, k, v = qkv(device=device)
     first, second = (trained(compiled, (q, k, torch.ones_like(v))) for _ in range(2))
     assert not torch.equal(first[0], second[0])
     for out, *_, dv in (first, second):
@@ -92,15 +92,15 @@ def test_compiled_dropout_draws_a_mask_for_each_call_and_keeps_it_for_backward(t
         torch.testing.assert_close(dv.float().sum(1), per_head, rtol=2**-8, atol=0)
 
 
-def test_an_exported_program_can_be_saved_and_trained(trainer, tmp_path):
+def test_an_exported_program_can_be_saved_and_trained(device, tmp_path):
     class Layer(torch.nn.Module):
         forward = staticmethod(layer)
 
     queries, keys = torch.export.Dim("queries"), torch.export.Dim("keys")
     shapes = [{1: queries}, {1: keys}, {1: keys}, {0: queries, 1: keys}]
-    program = torch.export.export(Layer(), tuple(layer_inputs(trainer)), dynamic_shapes=shapes)
+    program = torch.export.export(Layer(), tuple(layer_inputs(device)), dynamic_shapes=shapes)
     torch.export.save(program, tmp_path / "layer.pt2")
-    inputs = layer_inputs(trainer, 20, 90)
+    inputs = layer_inputs(device, 20, 90)
     ra.register_torch_operators()
     assert_same(trained(torch.export.load(tmp_path / "layer.pt2").module(), inputs), trained(layer, inputs))
 
@@ -123,8 +123,8 @@ def test_tracers_see_the_call(device, trace):
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_vmap_and_its_gradients(trainer, has_bias):
-    q, k, v, bias = layer_inputs(trainer)
+def test_vmap_and_its_gradients(device, has_bias):
+    q, k, v, bias = layer_inputs(device)
     many = torch.stack([q, -q, q * 2], 1)
 
     def attend(q):
@@ -136,14 +136,14 @@ def test_vmap_and_its_gradients(trainer, has_bias):
 
 
 @pytest.mark.parametrize("randomness", ["same", "different"])
-def test_vmap_decides_whether_masks_differ(trainer, randomness):
-    q, k, v = qkv(device=trainer)
+def test_vmap_decides_whether_masks_differ(device, randomness):
+    q, k, v = qkv(device=device)
     outs = torch.vmap(lambda q: ra.attention(q, k, v, dropout=0.5), randomness=randomness)(torch.stack([q, q]))
     assert torch.equal(*outs) == (randomness == "same")
 
 
-def test_function_transforms_never_lose_a_derivative(trainer):
-    q, k, v = qkv(device=trainer)
+def test_function_transforms_never_lose_a_derivative(device):
+    q, k, v = qkv(device=device)
 
     def loss(q):
         return ra.attention(q, k, v).float().sum()
@@ -157,12 +157,12 @@ def test_function_transforms_never_lose_a_derivative(trainer):
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_autocast_lowers_the_inputs_and_returns_their_gradients_as_they_were(trainer, compiles):
+def test_autocast_lowers_the_inputs_and_returns_their_gradients_as_they_were(device, compiles):
     def attend(*inputs):
-        with torch.autocast(trainer, torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16):
             return ra.attention(*inputs)
 
-    inputs = qkv(device=trainer)
+    inputs = qkv(device=device)
     run = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiles else attend
     out, *gradients = trained(run, [inputs[0].float(), inputs[1].float(), inputs[2]])
     assert_accurate(out, *inputs)
@@ -171,9 +171,9 @@ def test_autocast_lowers_the_inputs_and_returns_their_gradients_as_they_were(tra
 
 
 @pytest.mark.parametrize("form", ["dense", "heads first", "packed sequences", "packed qkv"])
-def test_opcheck(trainer, form):
-    q, k, v, bias = layer_inputs(trainer, 37, 37)
-    boundaries, seed = torch.tensor([0, 9, 37], device=trainer), torch.tensor(1, device=trainer)
+def test_opcheck(device, form):
+    q, k, v, bias = layer_inputs(device, 37, 37)
+    boundaries, seed = torch.tensor([0, 9, 37], device=device), torch.tensor(1, device=device)
     tensors, cu, layout, axis = {
         "dense": ([q, k, v], None, "bshd", None),
         "heads first": ([x.transpose(1, 2) for x in (q, k, v)], None, "bhsd", None),

@@ -3,11 +3,9 @@
 import pytest
 import rapt_attn as ra
 import torch
-from test_models import TEXTS
+from plain import rms
+from test_models import CUDA_MODEL, TEXTS
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-MODEL = "EleutherAI/pythia-14m"
-STEPS = 12
 
 
 @pytest.fixture(autouse=True)
@@ -19,17 +17,18 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-def loss_curve(implementation, device, dtype):
+def loss_curve(implementation, device, dtype, steps, autocast=False):
     ra.register_transformers()
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(CUDA_MODEL, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt").to(device)
     # A token's label is predicted from the one before, which must not be padding.
     is_predicted = batch.attention_mask.cumsum(1) > 1
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, attn_implementation=implementation)
+    model = AutoModelForCausalLM.from_pretrained(CUDA_MODEL, dtype=dtype, attn_implementation=implementation)
     optimiser, losses = torch.optim.Adam(model.to(device).train().parameters(), lr=2e-5), []
-    for _ in range(STEPS):
-        loss = model(**batch, labels=batch.input_ids.where(is_predicted, -100)).loss
+    for _ in range(steps):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = model(**batch, labels=batch.input_ids.where(is_predicted, -100)).loss
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -37,8 +36,16 @@ def loss_curve(implementation, device, dtype):
     return losses
 
 
-def test_fine_tuning_follows_torchs_loss_curve(trainer):
+def test_fine_tuning_follows_torchs_loss_curve():
     # This model's scores are so large that torch's float32 backward, which has only the LSE, is no yardstick.
-    expected = loss_curve("sdpa", trainer, torch.float64)
+    expected = loss_curve("sdpa", "cpu", torch.float64, 12)
     assert expected[-1] < expected[0] / 2
-    assert loss_curve("rapt", trainer, torch.float32) == pytest.approx(expected, rel=2e-3)
+    assert loss_curve("rapt", "cpu", torch.float32, 12) == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.cuda
+def test_mixed_precision_strays_no_further_from_float64_than_with_torchs_attention():
+    exact = torch.tensor(loss_curve("sdpa", "cuda", torch.float64, 200))
+    ours, theirs = (torch.tensor(loss_curve(name, "cuda", torch.float32, 200, True)) for name in ("rapt", "sdpa"))
+    assert ours[-1] < ours[0] / 10
+    assert rms(ours - exact) <= 1.5 * rms(theirs - exact)

@@ -47,15 +47,6 @@ macro_rules! suite {
             faults::huge_values_under_a_rising_maximum,
             faults::rows_keep_their_bits,
             faults::repeated_runs_give_the_same_bits,
-            $($own)+
-        );
-    };
-}
-
-/// The tests of every target that has the backward pass and dropout.
-macro_rules! training_suite {
-    (#[$attribute:meta] $target:ident) => {
-        tests!(#[$attribute] $target:
             random::every_option_in_training,
             training::gradients_of_one_tile,
             training::gradients_of_several_tiles,
@@ -75,16 +66,13 @@ macro_rules! training_suite {
             training::deterministic_gradients_keep_their_bits,
             training::dropout_keeps_exactly_the_weights_that_core_does,
             training::a_plan_reads_its_seed_afresh,
+            $($own)+
         );
     };
 }
 
 mod cpu {
     suite!(#[cfg(test)] Cpu: faults::more_entries_than_a_grid_axis_holds, training::gradients_of_very_many_entries);
-    training_suite!(
-        #[cfg(test)]
-        Cpu
-    );
 }
 
 mod simulator {
@@ -92,7 +80,6 @@ mod simulator {
         random::every_tile_class,
         random::garbage_lengths_stay_in_bounds,
         random::sizes_share_a_few_kernels,
-        training::training_is_refused,
     );
 }
 
@@ -104,5 +91,6 @@ mod gpu {
         random::large_problems_agree_with_the_cpu,
         faults::more_entries_than_a_grid_axis_holds,
         faults::offsets_past_32_bits,
+        training::gradients_of_very_many_entries,
     );
 }

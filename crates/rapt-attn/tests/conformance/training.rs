@@ -1,7 +1,7 @@
 //! One test for each way in which backward passes and dropout are known to fail.
 
 use rapt_attn::Operand::{DK, DLse, DOut, DQ, DV, K, KStart, Mask, Q, Seed, V};
-use rapt_attn::{Attention, DType, Error, Options, Stream, TensorSpec, bf16};
+use rapt_attn::{Attention, DType, Options, Stream, TensorSpec, bf16};
 use rapt_core::reference::draw;
 
 use crate::buffer::Arrangement::*;
@@ -244,16 +244,4 @@ pub fn a_plan_reads_its_seed_afresh(target: Target) {
             trial.verify();
         }
     });
-}
-
-/// For a target that has no kernels for it.
-pub fn training_is_refused(target: Target) {
-    let (dense, device) = (Case::dense(1, 8, 8), target.device(0));
-    let mut trained = Trial::new(target, &dense.clone().trained());
-    let backward = Attention::new().plan(&device, &trained.data.backward_tensors()).unwrap_err();
-    for error in
-        [backward, trained.plan().err().unwrap(), Trial::new(target, &dense.dropout(0.1)).plan().err().unwrap()]
-    {
-        assert!(matches!(&error, Error::Unsupported(why) if why.contains("not built yet on GPUs")), "{error}");
-    }
 }
