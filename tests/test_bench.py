@@ -9,7 +9,7 @@ import torch
 from rapt_attn.bench import contenders
 from rapt_attn.bench.__main__ import main
 from rapt_attn.bench.activations import recorded_case
-from rapt_attn.bench.case import Case
+from rapt_attn.bench.case import PASSES, Case
 from rapt_attn.bench.clocks import CpuClock
 from rapt_attn.bench.measure import Bench, Result, turns
 from rapt_attn.bench.report import Outcome, summary_lines
@@ -73,6 +73,7 @@ def test_fresh_shapes_stay_in_the_listed_range(name):
     [
         (Case("products", 4, 4096, 4096, 16, 16, 128), 635.56),
         (Case("causal", 4, 4096, 4096, 16, 16, 128, causal=True), 317.78),
+        (Case("backward", 4, 4096, 4096, 16, 16, 128, timed="backward"), 1588.89),
         (Case("exponentials", 16, 1024, 1024, 16, 16, 16), 72.55),
         (Case("memory", 64, 1, 8192, 32, 8, 128), 671.42),
         (Case("launch", 1, 51, 51, 32, 32, 48), 2.0),
@@ -90,9 +91,10 @@ def test_everyone_follows_everyone_about_equally_often(count):
     assert all(2 <= pairs[a, b] <= 6 for a in range(count) for b in range(count) if a != b)
 
 
+@pytest.mark.parametrize("timed", PASSES)
 @pytest.mark.parametrize("case", [SMALL, PACKED, replace(SMALL, layout="bhsd"), replace(SMALL, layout="bs3hd", hkv=4)])
-def test_right_results_are_timed_in_every_layout(case):
-    results = measure(case, rapt=contenders.rapt, peer=contenders.PEERS["sdpa-cpu"].load())
+def test_right_results_are_timed_in_every_layout(case, timed):
+    results = measure(replace(case, timed=timed), rapt=contenders.rapt, peer=contenders.PEERS["sdpa-cpu"].load())
     assert list(results) == (["rapt"] if case is PACKED else ["rapt", "peer"])
     assert all(result.times and not result.note for result in results.values())
 
@@ -110,6 +112,19 @@ def test_a_wrong_contender_is_reported_and_not_ranked(case, spoil):
     results = measure(case, rapt=contenders.rapt, wrong=spoiled(spoil))
     assert results["wrong"].note.startswith("wrong")
     assert Outcome("suite", case, list(results.values()), None).fastest_peer() is None
+
+
+@pytest.mark.parametrize("case", [SMALL, PACKED])
+@pytest.mark.parametrize("which", range(3))
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_a_wrong_gradient_is_reported(case, which, factor):
+    wrong = spoiled(lambda gradients: gradients[which][..., -1, :].mul_(factor))
+    assert measure(replace(case, timed="backward"), wrong=wrong)["wrong"].note.startswith("wrong")
+
+
+def test_a_peer_may_differentiate_repeated_key_heads():
+    results = measure(replace(SMALL, timed="backward"), peer=lambda x: contenders._sdpa(x, shares_heads=False))
+    assert results["peer"].times
 
 
 def test_a_peer_that_refuses_gets_a_note():
@@ -159,6 +174,11 @@ def test_a_run_writes_table_and_csv(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "tiny b1 s16 h4 d32 fp32" in printed.out
     assert not printed.err
+
+
+def test_a_run_times_the_pass_that_is_asked_for(tmp_path):
+    assert main([*TINY, "--pass", "backward", "--csv", str(tmp_path / "out.csv")]) == 0
+    assert [(row["pass"], bool(row["us"])) for row in read_rows(tmp_path / "out.csv")] == [("backward", True)] * 2
 
 
 def test_a_wrong_rapt_fails_the_run(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""Times Rapt's forward pass against the other attention implementations installed."""
+"""Times Rapt against the other attention implementations installed."""
 
 import math
 import os
@@ -7,6 +7,7 @@ import sys
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
@@ -14,7 +15,7 @@ import torch
 from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
 from .activations import recorded_case
-from .case import Case
+from .case import PASSES, Case
 from .clocks import CLOCKS
 from .contenders import PEERS, find
 from .measure import Bench
@@ -40,6 +41,7 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="python -m rapt_attn.bench", description=__doc__)
     add = parser.add_argument
     add("--suites", nargs="+", choices=SUITES, help="default: all that suit the device")
+    add("--pass", choices=PASSES, default="forward", dest="timed", help="both: through autograd, host included")
     add("--activations", nargs="+", type=Path, metavar="FILE", help="safetensors with q, k and v")
     add("--seed", type=int, help="draw fresh shapes from the suites' ranges")
     add("--match", type=_pattern, default="", metavar="REGEX", help="on 'suite case shape dtype'")
@@ -70,7 +72,11 @@ def _chosen_cases(args: Namespace, device: str) -> dict[str, list[Case]]:
     suites = {name: SUITES[name].cases(args.seed) for name in names}
     suites["activations"] = [recorded_case(path, device) for path in args.activations or []]
     chosen = {
-        name: [c for c in cases if args.match.search(f"{name} {c.name} {c.shape} {c.dtype}")]
+        name: [
+            c if args.timed == "forward" else replace(c, timed=args.timed, training=True)
+            for c in cases
+            if args.match.search(f"{name} {c.name} {c.shape} {c.dtype}")
+        ]
         for name, cases in suites.items()
     }
     if not any(chosen.values()):
@@ -112,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         clock = CLOCKS[device]()
         usual = [name for name, peer in PEERS.items() if peer.device == device]
         contenders, absent = find(usual if args.peers is None else args.peers, device)
-        print(f"{clock.description}, torch {torch.__version__}: {', '.join(contenders)}")
+        print(f"{clock.description}, torch {torch.__version__}, {args.timed}: {', '.join(contenders)}")
         for name, reason in absent.items():
             print(f"skipping {name}: {reason}")
         bench = Bench(contenders, clock, args.budget, args.sustained)

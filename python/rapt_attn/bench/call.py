@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from .inputs import Inputs
-from .reference import Output
 
 Run = Callable[[], Any]
 
 
 @dataclass(frozen=True)
 class Call:
-    """`run` is timed, inside `scope`. `read` interprets its result; `plan` says how it last ran."""
+    """`run` is timed, inside `scope`. `plan` says how it last ran.
+
+    `read` turns its result into an `Output` or, where a backward pass is timed, the gradients of q, k and v.
+    """
 
     run: Run
-    read: Callable[[Any], Output]
+    read: Callable[[Any], Any]
     scope: Callable[[], AbstractContextManager[Any]] = nullcontext
     plan: Callable[[], str] = str
 

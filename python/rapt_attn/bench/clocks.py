@@ -100,6 +100,8 @@ class CudaClock:
         if case.floor_us >= self._GRAPH_BELOW_FLOOR_US:
             return Sample(_repeated(call, 1), 1)
         calls = max(2, min(_MOST_CALLS, int(self._GRAPH_BELOW_FLOOR_US / case.floor_us)))
+        if case.timed == "both":  # This stands for an eager training step, so the host counts.
+            return Sample(_repeated(call, calls), calls)
         try:
             return Sample(self._captured(_repeated(call, calls)), calls)
         except Exception:

@@ -25,29 +25,47 @@ RAPT = "rapt"
 
 def rapt(x: Inputs) -> Call:
     c = x.case
-    options: dict[str, Any] = {"causal": c.causal, "return_lse": c.training}
+    options: dict[str, Any] = {"causal": c.causal}
     if c.layout == "packed":
         options.update(cu_seqlens_q=x.starts, cu_seqlens_k=x.starts)
     if c.layout == "bhsd":
         options.update(layout="bhsd")
-
-    def view(t: Tensor) -> Tensor:
-        return t.transpose(1, 2) if c.layout == "bhsd" else t
+    view = _swapped if c.layout == "bhsd" else _unchanged
 
     def read(result: Any) -> Output:
         return Output(view(result[0]), result[1].mT) if c.training else Output(view(result))
 
-    run = partial(attention, view(x.q), view(x.k), view(x.v), **options)
-    return Call(run, read, plan=lambda: _native.last_plan() or "")
+    if c.timed == "forward":
+        call = Call(partial(attention, view(x.q), view(x.k), view(x.v), return_lse=c.training, **options), read)
+    else:
+        call = _through_autograd(x, partial(attention, **options), (x.q, x.k, x.v), view)
+    return replace(call, plan=lambda: _native.last_plan() or "")
 
 
-def _leaves(x: Inputs, tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Autograd functions keep the LSE only for inputs that need a gradient."""
-    return [t.detach().requires_grad_(x.case.training) for t in tensors]
+def _unchanged(t: Tensor) -> Tensor:
+    return t
 
 
-def _first(result: Any) -> Output:
-    return Output(result[0])
+def _swapped(t: Tensor) -> Tensor:
+    return t.transpose(1, 2)
+
+
+def _through_autograd(
+    x: Inputs, attend: Callable[..., Tensor], tensors: Iterable[Tensor], view: Callable[[Tensor], Tensor] = _unchanged
+) -> Call:
+    """Times the case's pass of `attend`. `view` turns our order of axes into the contender's, and back."""
+    # Autograd functions keep the LSE only for inputs that need a gradient.
+    leaves = [view(t).detach().requires_grad_(x.case.training) for t in tensors]
+    if x.case.timed == "forward":
+        return Call(partial(attend, *leaves), lambda out: Output(view(out)))
+
+    def read(gradients: Iterable[Tensor]) -> list[Tensor]:
+        return [view(gradient) for gradient in gradients]
+
+    dout = view(x.dout)
+    if x.case.timed == "backward":
+        return Call(partial(torch.autograd.grad, attend(*leaves), leaves, dout, retain_graph=True), read)
+    return Call(lambda: torch.autograd.grad(attend(*leaves), leaves, dout), read)
 
 
 def _packing(x: Inputs) -> dict[str, Any]:
@@ -65,12 +83,12 @@ def _sdpa(x: Inputs, shares_heads: bool = True) -> Call | None:
     if c.hq != c.hkv and not shares_heads:
         k, v = (t.repeat_interleave(c.hq // c.hkv, 2) for t in (k, v))
     attend = partial(scaled_dot_product_attention, is_causal=c.causal, enable_gqa=k.size(2) < c.hq)
-    leaves = _leaves(x, (t.transpose(1, 2) for t in (x.q, k, v)))
-    return Call(partial(attend, *leaves), lambda out: Output(out.transpose(1, 2)))
+    return _through_autograd(x, attend, (x.q, k, v), _swapped)
 
 
 def _sdpa_held_to(backend: SDPBackend, x: Inputs) -> Call | None:
-    call = _sdpa(x, shares_heads=backend != SDPBackend.EFFICIENT_ATTENTION)
+    with sdpa_kernel(backend):
+        call = _sdpa(x, shares_heads=backend != SDPBackend.EFFICIENT_ATTENTION)
     return call and replace(call, scope=partial(sdpa_kernel, backend))
 
 
@@ -78,14 +96,25 @@ def _torch_varlen(x: Inputs) -> Call | None:
     c = x.case
     if c.layout != "packed":
         return None
-    arguments = (x.q, x.k, x.v, x.starts, x.starts, c.sq, c.sk, 0.0, c.causal, False)
-    return Call(partial(torch.ops.aten._flash_attention_forward, *arguments), _first)
+    options = (x.starts, x.starts, c.sq, c.sk, 0.0, c.causal, False)
+    operator = torch.ops.aten._flash_attention_forward
+    return _through_autograd(x, lambda *qkv: operator(*qkv, *options)[0], (x.q, x.k, x.v))
 
 
-def _fa3(operator: Any, x: Inputs) -> Call:
+def _fa3(operators: Any, x: Inputs) -> Call:
+    """Its operators have no autograd, which spares it that time on the host."""
+    options = {"is_causal": x.case.causal, **_packing(x)}
     # 0 lets it choose how to split the keys; its training entry points never split.
-    options = {"is_causal": x.case.causal, "num_splits": int(x.case.training), **_packing(x)}
-    return Call(partial(operator, x.q, x.k, x.v, **options), _first)
+    forward = partial(operators.fwd.default, x.q, x.k, x.v, num_splits=int(x.case.training), **options)
+    if x.case.timed == "forward":
+        return Call(forward, lambda result: Output(result[0]))
+
+    def backward(saved: Any) -> list[Tensor]:
+        gradients = [torch.empty_like(t) for t in (x.q, x.k, x.v)]
+        operators.bwd.default(x.dout, x.q, x.k, x.v, *saved[:2], *gradients, **options)
+        return gradients
+
+    return Call(partial(backward, forward()) if x.case.timed == "backward" else lambda: backward(forward()), list)
 
 
 def _load_fa3() -> Adapter:
@@ -96,13 +125,12 @@ def _load_fa3() -> Adapter:
         folder = Path(next(iter(import_module("fa3_xformers").__path__)))
         ctypes.CDLL(str(folder / "libcudart.so.12"))
         torch.ops.load_library(str(folder / "_C.so"))  # type: ignore[no-untyped-call]
-    return partial(_fa3, torch.ops.flash_attn_3.fwd.default)
+    return partial(_fa3, torch.ops.flash_attn_3)
 
 
 def _load_fa3_fwd() -> Adapter:
     import_module("fa3_fwd._C")
-    operator = torch.ops.fa3_fwd.fwd.default
-    return lambda x: _fa3(operator, x) if x.case.dtype == "bf16" else None
+    return lambda x: _fa3(torch.ops.fa3_fwd, x) if (x.case.dtype, x.case.timed) == ("bf16", "forward") else None
 
 
 def _load_fa4() -> Adapter:
@@ -112,7 +140,7 @@ def _load_fa4() -> Adapter:
         c = x.case
         attend = cute.flash_attn_varlen_func if c.layout == "packed" else cute.flash_attn_func
         options = {"causal": c.causal, "num_splits": int(c.training), **_packing(x)}
-        return Call(partial(attend, *_leaves(x, (x.q, x.k, x.v)), **options), _first)
+        return _through_autograd(x, lambda *qkv: attend(*qkv, **options)[0], (x.q, x.k, x.v))
 
     return adapter
 

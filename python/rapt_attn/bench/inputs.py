@@ -1,6 +1,6 @@
 """The tensors of a case."""
 
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 
 import torch
@@ -17,6 +17,11 @@ class Inputs:
         self.case, self.device = case, device
         self.q, self.k, self.v = self._tensors()
         self.starts = self.ints([0, *accumulate(case.lengths)])
+
+    @cached_property
+    def dout(self) -> Tensor:
+        """The output's gradient, with its axes stored in q's order."""
+        return torch.empty_like(self.q).normal_(generator=torch.Generator(self.device).manual_seed(1))
 
     def ints(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)

@@ -11,7 +11,7 @@ from .case import Case
 from .clocks import Clock, Sample
 from .contenders import RAPT
 from .inputs import Inputs
-from .reference import TOLERANCE, Reference
+from .reference import TOLERANCE, GradientReference, Reference
 
 _OPENING_ROUNDS = 2
 _FEWEST_FURTHER_ROUNDS, _MOST_FURTHER_ROUNDS = 4, 24
@@ -84,7 +84,7 @@ class Bench:
 
     def measure(self, case: Case) -> list[Result]:
         inputs = Inputs(case, self.clock.device)
-        reference = Reference(inputs)
+        reference = Reference(inputs) if case.timed == "forward" else GradientReference(inputs)
         self.clock.settle()
         results, runners = [], []
         for name, adapter in self.contenders.items():
@@ -101,7 +101,9 @@ class Bench:
             self._race(runners)
         return results
 
-    def _admit(self, result: Result, adapter: Adapter, inputs: Inputs, reference: Reference) -> _Runner | None:
+    def _admit(
+        self, result: Result, adapter: Adapter, inputs: Inputs, reference: Reference | GradientReference
+    ) -> _Runner | None:
         """Checks a contender's first call, then the form in which it will be timed."""
         start = perf_counter()
         if not (call := adapter(inputs)):

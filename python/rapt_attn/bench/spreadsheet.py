@@ -23,6 +23,7 @@ class Spreadsheet:
                 "shape": case.shape,
                 "layout": case.layout,
                 "dtype": case.dtype,
+                "pass": case.timed,
                 "contender": result.contender,
                 "us": result.us,
                 "tflops": result.us and case.flops / result.us / 1e6,
