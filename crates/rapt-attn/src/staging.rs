@@ -1,6 +1,6 @@
 //! Brings host tensors to a plan's device, and the results back.
 
-use std::{ptr, slice};
+use std::slice;
 
 use rapt_cuda::DeviceError;
 
@@ -95,24 +95,25 @@ impl<'a> Staged<'a> {
         if to.is_empty() {
             return Ok(());
         }
-        let mut bytes = vec![0; (to.end - to.start) as usize];
-        // SAFETY: the device's bytes are this value's own.
-        unsafe { gpu.download(&mut bytes, from.start) }.map_err(failed)?;
-        // Where outputs interleave, each one's copy is stale in the others' places.
+        let len = (to.end - to.start) as usize;
         let is_alone = self.plan.guard.footprints().iter().all(|other| {
             let used = other.at(self.host[other.operand]);
             other.operand == output.operand || used.end <= to.start || to.end <= used.start
         });
-        let copy = |start: usize, len| {
-            // SAFETY: the caller of `new` lent these host bytes exclusively, and slicing keeps within them.
-            unsafe { ptr::copy_nonoverlapping(bytes[start..][..len].as_ptr(), (to.start as *mut u8).add(start), len) }
-        };
+        // SAFETY: the caller of `new` lent these host bytes exclusively.
+        let host = unsafe { slice::from_raw_parts_mut(to.start as *mut u8, len) };
+        // SAFETY: the device's bytes are this value's own.
+        let fetch = |bytes: &mut [u8]| unsafe { gpu.download(bytes, from.start) }.map_err(failed);
         if is_alone {
-            copy(0, bytes.len());
-        } else {
-            let view = self.plan.problem().views[output.operand];
-            let (first, size) = (-view.byte_range().start, view.dtype.bytes());
-            view.indices().for_each(|index| copy((first + view.offset(index) * size as isize) as usize, size));
+            return fetch(host);
+        }
+
+        // Where outputs interleave, each one's copy is stale in the others' places.
+        let (mut copy, view) = (vec![0; len], self.plan.problem().views[output.operand]);
+        fetch(&mut copy)?;
+        let (first, size) = (-view.byte_range().start, view.dtype.bytes());
+        for start in view.indices().map(|index| (first + view.offset(index) * size as isize) as usize) {
+            host[start..][..size].copy_from_slice(&copy[start..][..size]);
         }
         Ok(())
     }
