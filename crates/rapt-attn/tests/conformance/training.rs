@@ -8,7 +8,7 @@ use crate::buffer::Arrangement::*;
 use crate::case::{Backward, Case, EXTREME, Form, PEAKED, Side, Table};
 use crate::data::Data;
 use crate::faults::{self, full_and_causal, in_every_dtype, packed};
-use crate::target::{Target, Trial};
+use crate::target::Target;
 
 /// The simplest problem, and the first test to get right with a new kernel.
 pub fn gradients_of_one_tile(target: Target) {
