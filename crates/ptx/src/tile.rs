@@ -261,9 +261,4 @@ impl Fragments {
             }
         }
     }
-
-    /// The matrix in single precision.
-    pub fn widen(&self, from: Half) -> Accumulator {
-        Accumulator(self.0.iter().flat_map(|pair| pair.unpack(from)).collect())
-    }
 }

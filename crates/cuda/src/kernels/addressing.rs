@@ -127,7 +127,7 @@ fn narrow(bits: U64) -> F32 {
 ///
 /// The engine clips only at the end of an axis, so the map has two token axes with one stride. The first is one box
 /// long: a box that starts `n` rows before its end moves `n` rows and zero-fills the rest. The second slides that
-/// window to the right tokens.
+/// window to the right tokens. Every tile that is moved must have a row in the sequence.
 pub struct Tiles {
     map: TensorMapParameter,
     pub shape: TileShape,
@@ -169,8 +169,11 @@ impl Tiles {
         self.map.load(self.shape.at(&to), var(0), self.window(rows, first), done, 1);
     }
 
+    /// Starts bringing that tile into the cache, if it is whole.
     pub fn prefetch(&self, rows: Rows, first: I32) {
-        self.map.prefetch(self.shape, self.window(rows, first));
+        when((first + self.shape.rows as i32).le(rows.count), || {
+            self.map.prefetch(self.shape, self.window(rows, first))
+        });
     }
 
     pub fn store(&self, tile: SharedTile, rows: Rows, first: I32, first_column: u32) {
@@ -180,7 +183,7 @@ impl Tiles {
     fn window(&self, rows: Rows, first: I32) -> [I32; 4] {
         let box_rows = self.shape.rows as i32;
         let end = (first + box_rows).min(rows.count);
-        let missing = (first + box_rows - end).min(box_rows);
+        let missing = first + box_rows - end;
         [missing, rows.start + end, rows.head, rows.entry]
     }
 }

@@ -1,8 +1,8 @@
 //! The online softmax, which looks for a row's maximum in its first block and seldom afterwards.
 //!
-//! Later blocks are exponentiated against that stale maximum. Their sums, needed anyway, show the two cases that take
-//! more work: weights too large for their type, and weights so dominant that their rounding would show. Every
-//! decision is a row's own, so its bits never depend on its neighbours.
+//! Later blocks are exponentiated against that stale maximum. Their sums, needed anyway, show the two cases in which
+//! it must move: a weight too large for its type, and one so dominant that its rounding would show, whereas that of a
+//! true maximum is exact. Every decision is a row's own, so its bits never depend on its neighbours.
 
 use std::f32::consts::LN_2;
 use std::f64::consts::LOG2_E;
@@ -12,8 +12,8 @@ use rapt_ptx::*;
 
 /// Up to this exponent, folding the maximum into one multiply-add leaves the largest weight exact once it is rounded.
 const MODERATE_EXPONENT: f32 = 4096.0;
-/// A thread's share of a block is dominant from this fraction of the row's sum.
-const DOMINANT_SHARE: f32 = 0.75;
+/// A weight is dominant from this fraction of the row's sum so far. Less is more accurate, and slower on peaked scores.
+const DOMINANT_SHARE: f32 = 0.3;
 
 /// Where weights sit in their type's range, as powers of two.
 #[derive(Clone, Copy)]
@@ -54,9 +54,9 @@ pub struct Softmax {
     quick_offset: [F32; 2],
     /// The thread's share of the sum of weights.
     sum: [F32; 2],
-    /// What rounding has added to its dominant weights.
-    excess: [F32; 2],
-    /// A block's sum is dominant above this. It counts other threads' weights only up to the last alarm.
+
+    /// Above this, the thread's share of a block may hold a dominant weight. It counts other threads' weights only up to
+    /// the last alarm.
     alarm: [F32; 2],
 }
 
@@ -133,11 +133,12 @@ impl Softmax {
             max: row_maxima(scores),
             quick_offset: fresh(),
             sum: fresh(),
-            excess: [var(0.0), var(0.0)],
+
             alarm: fresh(),
         };
         softmax.exponentiate_with_care(scores, weights, softmax.sum);
-        (0..2).for_each(|row| softmax.alarm[row].set(quad_sum(softmax.sum[row]) * DOMINANT_SHARE));
+        // A share of the second block is about a quarter of this sum, so a lower alarm would go off on flat scores.
+        (0..2).for_each(|row| softmax.alarm[row].set(quad_sum(softmax.sum[row])));
         softmax
     }
 
@@ -148,12 +149,21 @@ impl Softmax {
         let limit = self.headroom.limit.exp2();
         let alarmed = [0, 1].map(|row| !sums[row].le(self.alarm[row].min(limit)));
         rarely((alarmed[0] | alarmed[1]).any_in_warp(), || {
-            let overflowed = sums.map(|sum| !sum.le(limit));
-            rarely((overflowed[0] | overflowed[1]).any_in_warp(), || {
-                rescale(self.raise_maxima(scores, overflowed));
+            let (alarmed, block_max) = (alarmed.map(Pred::any_in_quad), row_maxima(scores));
+            let rises = [0, 1].map(|row| {
+                let largest = block_max[row].mul_add(self.scale.binary, self.quick_offset[row]).exp2();
+                let dominates = largest.gt(quad_sum(self.sum[row]) * DOMINANT_SHARE) & block_max[row].gt(self.max[row]);
+                alarmed[row] & dominates | (!sums[row].le(limit)).any_in_quad()
+            });
+            rarely((rises[0] | rises[1]).any_in_warp(), || {
+                rescale(self.raise_maxima(block_max, rises));
                 self.exponentiate_with_care(scores, weights, sums);
             });
-            self.account_for_rounding(weights, sums, alarmed);
+            for row in 0..2 {
+                // The thread's own share of this block is added below.
+                let level = (quad_sum(self.sum[row] + sums[row]) - sums[row]) * DOMINANT_SHARE;
+                self.alarm[row].set(alarmed[row].select(level.max(self.alarm[row]), self.alarm[row]));
+            }
         });
         for (row, sum) in sums.into_iter().enumerate() {
             self.sum[row].set(self.sum[row] + sum);
@@ -161,18 +171,12 @@ impl Softmax {
         }
     }
 
-    /// The output is divided by the weights that went into it; the log-sum-exp is of the unrounded ones.
     pub fn totals(&self) -> Totals {
-        let max = Totals::own_row(self.max);
+        let (max, sums) = (Totals::own_row(self.max), self.sum.map(quad_sum));
         let Reference { subtrahend, offset, .. } = self.reference(max);
         let exponent_of_max = (max - subtrahend).mul_add(self.scale.binary, offset);
-        let log_sum = (Totals::own_row(self.sum.map(quad_sum)).log2() - exponent_of_max) * LN_2;
-        Totals {
-            factors: [0, 1].map(|row| quad_sum(self.sum[row] + self.excess[row]).recip()),
-            lse: max.mul_add(self.scale.natural, log_sum),
-            reference: max,
-            log_sum,
-        }
+        let log_sum = (Totals::own_row(sums).log2() - exponent_of_max) * LN_2;
+        Totals { factors: sums.map(F32::recip), lse: max.mul_add(self.scale.natural, log_sum), reference: max, log_sum }
     }
 
     fn reference(&self, max: F32) -> Reference {
@@ -202,29 +206,18 @@ impl Softmax {
         }
     }
 
-    /// Moves the maxima of the rows that overflowed, and returns what that multiplies earlier weights by.
-    fn raise_maxima(&self, scores: &Accumulator, overflowed: [Pred; 2]) -> [F32; 2] {
-        let block_max = row_maxima(scores);
+    /// Moves the maxima of the rows that `rise`, and returns what that multiplies earlier weights by.
+    fn raise_maxima(&self, block_max: [F32; 2], rise: [Pred; 2]) -> [F32; 2] {
         [0, 1].map(|row| {
             let old_max = self.max[row];
-            let new_max = overflowed[row].any_in_quad().select(old_max.max(block_max[row]), old_max);
+            let new_max = rise[row].select(old_max.max(block_max[row]), old_max);
             let (old, new) = (self.reference(old_max), self.reference(new_max));
             let exponent = (old.subtrahend - new.subtrahend).mul_add(self.scale.binary, new.offset - old.offset);
             let factor = old_max.eq(f32::NEG_INFINITY).select(0.0, exponent.exp2());
             self.max[row].set(new_max);
-            [self.sum[row], self.excess[row]].into_iter().for_each(|total| total.set(total * factor));
+            [self.sum[row], self.alarm[row]].into_iter().for_each(|total| total.set(total * factor));
             factor
         })
-    }
-
-    /// With a true maximum the largest weight is exactly 1. Dividing by the rounded weights makes up for losing that.
-    fn account_for_rounding(&self, weights: &Fragments, sums: [F32; 2], alarmed: [Pred; 2]) {
-        for (row, rounded) in row_sums(&weights.widen(self.half)).into_iter().enumerate() {
-            self.excess[row].set(self.excess[row] + alarmed[row].select(rounded - sums[row], 0.0));
-            // The thread's own share of this block is added afterwards.
-            let level = (quad_sum(self.sum[row] + sums[row]) - sums[row]) * DOMINANT_SHARE;
-            self.alarm[row].set(alarmed[row].any_in_quad().select(level, self.alarm[row]));
-        }
     }
 }
 

@@ -8,10 +8,10 @@ use rapt_core::{DType, Operand, Operands, Problem, Span, Storage};
 use rapt_ptx::*;
 
 use super::addressing::{ElementRow, Elements, Rows};
-use super::lengths::{Lengths, partition_point};
+use super::lengths::{Extent, Lengths, partition_point};
 use super::schedule::UNIT_ROWS;
 use super::softmax::Scale;
-use super::{Call, Structure};
+use super::{Call, Structure, zero};
 
 /// A row's weights are `2^((score − reference) · scale + offset)`, and `delta` is their mean of dP, less dLSE.
 #[derive(Clone, Copy)]
@@ -130,16 +130,18 @@ impl Summary {
     }
 }
 
-/// Each CTA summarises one unit, four threads to a row. The first also clears the tile counters.
+/// Each CTA summarises one unit, four threads to a row, and zeroes its dQ if no tile will visit it. The first also clears
+/// the tile counters.
 pub fn generate(structure: &Structure) -> Program<Call> {
     record("rapt_summarise", 4 * UNIT_ROWS as u32, 1, |parameters, _| {
         let (ledger, numbering) = (Ledger::declare(parameters), Numbering::declare(parameters, structure));
-        let queries = Lengths::of_queries(parameters, structure);
+        let (queries, keys) = (Lengths::of_queries(parameters, structure), Lengths::of_keys(parameters, structure));
         let [batch, slabs] = [|problem: &Problem| problem.batch, slabs]
             .map(|size| parameters.scalar(move |call| size(call.problem()) as i32));
         let counters = [0, 1].map(|index| Global(parameters.scalar(move |call| call.counter(index))));
-        let read = [Operand::Out, Operand::DOut, Operand::Lse, Operand::Stats, Operand::DLse].into_iter();
-        let tensors: Operands<_> = read
+        let operands =
+            [Operand::Out, Operand::DOut, Operand::Lse, Operand::Stats, Operand::DLse, Operand::DQ].into_iter();
+        let tensors: Operands<_> = operands
             .filter_map(|operand| Some((operand, Elements::declare_given(parameters, structure, operand)?)))
             .collect();
         admit_later_grids();
@@ -152,7 +154,11 @@ pub fn generate(structure: &Structure) -> Program<Call> {
         when(slab.lt(slabs) & ledger.heads.value.gt(0), || {
             let sequence = numbering.sequence_at(slab, &queries, batch);
             let (span, row) = (queries.span(sequence), thread_index() >> 2);
-            let query = (slab - numbering.first_slab(sequence, span)) * UNIT_ROWS + row;
+            let first_row = (slab - numbering.first_slab(sequence, span)) * UNIT_ROWS;
+            let (query, extent) = (
+                first_row + row,
+                Extent { visibility: structure.visibility, queries: span.len, keys: keys.span(sequence).len },
+            );
             let rows = Rows::of(structure.queries, sequence, head, span);
             let fields @ [reference, offset, delta] = [0.0, f32::NEG_INFINITY, 0.0].map(var);
             when(query.cast::<u32>().lt(rows.count.cast::<u32>()), || {
@@ -164,6 +170,11 @@ pub fn generate(structure: &Structure) -> Program<Call> {
                     offset.set(log_sum * -LOG2_E);
                     delta.set(share);
                 });
+                if let Some(&dq) = row.get(Operand::DQ) {
+                    let clear =
+                        || zero::clear_row(dq, structure.working_dtype(Operand::DQ), var(structure.qk_width as i32), 4);
+                    rarely(extent.unit_key_end(first_row).eq(0), clear);
+                }
             });
             delta.set(delta.reduce_quad(|a, b| a + b));
 

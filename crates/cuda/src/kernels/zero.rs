@@ -1,9 +1,9 @@
 //! The kernel that zeroes the parts of gradients that backward may not reach, and the gradients that it only adds to.
 
-use rapt_core::{Operand, Pass, Sequences, Storage};
+use rapt_core::{DType, Operand, Pass, Sequences, Storage};
 use rapt_ptx::*;
 
-use super::addressing::Elements;
+use super::addressing::{ElementRow, Elements};
 use super::lengths::Lengths;
 use super::{Call, Structure};
 
@@ -29,6 +29,14 @@ fn is_tight(sequences: Sequences) -> bool {
     matches!(sequences.storage, Storage::Packed(_)) && sequences.skipped.or(sequences.used).is_none()
 }
 
+/// Zeroes a gradient's row, which is made of whole vectors, together with the rest of a run of `lanes`.
+pub fn clear_row(row: ElementRow, dtype: DType, width: I32, lanes: i32) {
+    let vector = 16 / dtype.bytes() as i32;
+    for_each((lane() & (lanes - 1)) * vector, width, lanes * vector, |column| {
+        row.at(column).store_all(&[var(0u32); 4])
+    });
+}
+
 pub fn generate(structure: &Structure) -> Program<Call> {
     record("rapt_zero", WARPS * WARP, 1, |parameters: &mut Parameters<Call>, _| {
         let batch = parameters.scalar(|call| call.problem().batch as i32);
@@ -49,17 +57,13 @@ pub fn generate(structure: &Structure) -> Program<Call> {
             };
 
             let rows = (before + after.min(slots - before)) * matrices.value;
-            let vector = 16 / structure.working_dtype(operand).bytes() as i32;
             let row = cta_index() * WARPS as i32 + warp_index();
             repeat(|exit| {
                 exit.when(row.ge(rows));
                 let (token, matrix) = matrices.divide(row);
                 let (entry, head) = heads.divide(matrix);
                 let slot = token.lt(before).select(token, slots - 1 - (token - before));
-                let to = tensor.row(entry, head, slot);
-                for_each(lane() * vector, width, WARP as i32 * vector, |column| {
-                    to.at(column).store_all(&[var(0u32); 4])
-                });
+                clear_row(tensor.row(entry, head, slot), structure.working_dtype(operand), width, WARP as i32);
                 row.set(row + cta_count() * WARPS as i32);
             });
         }

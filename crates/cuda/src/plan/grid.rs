@@ -87,7 +87,7 @@ impl Grid {
 
 /// The most tiles of this many keys that a problem can have, whatever its lengths.
 pub fn most_key_tiles(problem: &Problem, tile_keys: u32) -> u128 {
-    let (batch, tiles) = (problem.batch as u128, problem.key_slots().div_ceil(tile_keys as usize).max(1) as u128);
+    let (batch, tiles) = (problem.batch as u128, problem.key_slots().div_ceil(tile_keys as usize) as u128);
     problem.kv_heads() as u128 * if problem.keys.storage == Storage::Batched { batch * tiles } else { batch + tiles }
 }
 

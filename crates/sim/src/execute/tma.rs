@@ -66,7 +66,8 @@ impl Executor<'_> {
             "the tile's rows start at byte {start}, not a multiple of {CHUNK}"
         );
         // A swizzle's pattern repeats every eight rows.
-        Ok(Transfer { map, corner, shared: self.shared_addresses(shared, 8 * map.swizzle as u32)?[lane] })
+        let shared = self.shared_addresses(shared, 8 * map.swizzle as u32)?[lane];
+        Ok(Transfer { map, corner, shared })
     }
 
     pub(super) fn tensor_hint(&mut self, map: Register) -> Result {

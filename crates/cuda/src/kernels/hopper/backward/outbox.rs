@@ -99,9 +99,12 @@ impl Outbox {
     /// Starts storing the 64 rows from `first` of these panels, each with its first column.
     pub fn store(&self, slot: Shared, panels: &[(&Tiles, u32)], rows: Rows, first: I32) {
         self.each_part(slot, |part, warp| {
-            for (place, (tiles, column)) in self.places(part).zip(panels) {
-                tiles.store(self.panel.at(&place), rows, first + warp * 16, *column);
-            }
+            let first = first + warp * 16;
+            when(first.lt(rows.count), || {
+                for (place, (tiles, column)) in self.places(part).zip(panels) {
+                    tiles.store(self.panel.at(&place), rows, first, *column);
+                }
+            });
         });
     }
 }

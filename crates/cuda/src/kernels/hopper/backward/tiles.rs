@@ -63,8 +63,7 @@ impl Scheduler {
 
     /// The scheduling warp's job. It runs `announced` on each tile before it claims the next.
     pub fn run(&self, announced: impl FnOnce(KeyTile)) {
-        // The first tile writes dQ, be there keys or not.
-        let tiles = |_, keys: Span<I32>| Divisor::constant(self.sweep.tile_keys() as i32).divide_up(keys.len).max(1);
+        let tiles = |_, keys: Span<I32>| Divisor::constant(self.sweep.tile_keys() as i32).divide_up(keys.len);
         self.board.fill(|poster| {
             self.order.each(&self.batch, tiles, |tile| {
                 let record = poster.post(|record| self.write(record, &tile));
@@ -94,9 +93,9 @@ impl Scheduler {
             false => first_key.lt(keys.len).select(0, slabs),
         };
         let [first, second] = [0, 1].map(|lane| ((slabs - blind) * group).in_lane(lane));
-        let steps = if self.sweep.dq { tile.rank.eq(0).select(slabs * group, first) } else { first };
+
         when(elect(), || {
-            record.store_all(&[steps, first, second, tile.rank]);
+            record.store_all(&[first, second, tile.rank, tile.rank * self.sweep.tile_keys() as i32]);
             record.plus(16).store_all(&[queries.start, queries.len, keys.start, keys.len]);
             let first_slab = self.numbering.first_slab(tile.sequence, queries);
             record.plus(32).store_all(&[tile.sequence, tile.kv_head, slabs - 1, first_slab]);
@@ -105,17 +104,18 @@ impl Scheduler {
 }
 
 impl KeyTile<'_> {
+    /// The first consumer's keys come first, so it has them all.
     pub fn steps(self) -> I32 {
         self.word(0)
     }
 
     /// How many steps, from the first on, have queries that see this consumer's keys.
     pub fn steps_of(self, consumer: I32) -> I32 {
-        self.record.plus(consumer * 4 + 4).load()
+        self.record.plus(consumer * 4).load()
     }
 
     pub fn rank(self) -> I32 {
-        self.word(3)
+        self.word(2)
     }
 
     pub fn sequence(self) -> I32 {
@@ -123,7 +123,7 @@ impl KeyTile<'_> {
     }
 
     pub fn first_key(self) -> I32 {
-        self.rank() * self.scheduler.sweep.tile_keys() as i32
+        self.word(3)
     }
 
     pub fn extent(self) -> Extent {
