@@ -6,7 +6,7 @@ use rapt_ptx::*;
 
 use super::addressing::{ElementRow, Elements};
 use super::lengths::Extent;
-use super::schedule::Unit;
+use super::schedule::{UNIT_ROWS, Unit};
 use super::softmax::Scale;
 use super::{Call, Structure};
 
@@ -28,6 +28,14 @@ pub struct Transposed {
 }
 
 impl Transposed {
+    /// Hides the scores that are not visible by position.
+    pub fn hide(self, block: &Accumulator, extent: Extent) {
+        block.update(|score, row, index| {
+            let query = self.query(index);
+            (self.key(row).lt(extent.key_end(query)) & query.lt(extent.queries)).select(score, f32::NEG_INFINITY)
+        });
+    }
+
     fn key(self, row: usize) -> I32 {
         self.first_key + Accumulator::row_in_warp(row)
     }
@@ -90,24 +98,20 @@ impl Scores {
         WarpScores { scores: self, unit, warp_row, shared_end: shared_end.uniform() }
     }
 
-    /// Turns a transposed block of products into the softmax's input.
-    pub fn modify_transposed(&self, block: &Accumulator, place: Transposed, extent: Extent) {
+    /// Applies the score expression to a transposed block of products.
+    pub fn evaluate_transposed(&self, block: &Accumulator, place: Transposed) {
         let columns = self.captured.map(|_, tensor| tensor.columns(place));
         self.evaluate(block, |tensor, operand, row, index| {
             columns[operand][row].read(place.query(index).min(tensor.last[0]), tensor.dtype)
         });
+    }
 
+    /// Whether a transposed block, of a unit's queries, needs [`Transposed::hide`].
+    pub fn is_boundary(&self, place: Transposed, extent: Extent) -> Pred {
         // Queries past the end have no weight in any case, unless the expression makes NaN of them.
-        let overhangs = self
-            .program
-            .as_ref()
-            .map_or(var(false), |_| (place.first_query + block.columns() as i32).gt(extent.queries));
-        when(((place.first_key + 16).gt(extent.key_end(place.first_query)) | overhangs).any_in_warp(), || {
-            block.update(|score, row, index| {
-                let query = place.query(index);
-                (place.key(row).lt(extent.key_end(query)) & query.lt(extent.queries)).select(score, f32::NEG_INFINITY)
-            });
-        });
+        let overhangs =
+            self.program.as_ref().map_or(var(false), |_| (place.first_query + UNIT_ROWS).gt(extent.queries));
+        ((place.first_key + 16).gt(extent.key_end(place.first_query)) | overhangs).any_in_warp()
     }
 
     /// Applies the score expression, if there is one; `read` gives a captured tensor's entry by row and index.

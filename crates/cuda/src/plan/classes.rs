@@ -1,5 +1,7 @@
 //! The few tilings that a structure is ever compiled with. They follow from the registers and shared memory it leaves.
 
+use std::ops::RangeInclusive;
+
 use crate::Tiling;
 use crate::kernels::Structure;
 use crate::kernels::hopper::best_swizzle;
@@ -8,30 +10,42 @@ use crate::kernels::hopper::best_swizzle;
 struct Family {
     consumers: u32,
     overlap: bool,
-    /// The blocks worth having, widest first.
-    block_keys: &'static [u32],
+    /// The blocks worth having, widest first, each with the width of its narrow form.
+    blocks: &'static [(u32, u32)],
+    /// The widths of values at which it ever wins.
+    widths: RangeInclusive<u32>,
     /// What a consumer needs beside its matrices, if it is not to spill.
     working_registers: i32,
 }
 
 /// More consumers hide each other's softmax and share each load; fewer have wider blocks and make more tiles.
 const FAMILIES: [Family; 5] = [
-    Family { consumers: 4, overlap: false, block_keys: &[96, 64, 48], working_registers: 28 },
-    Family { consumers: 3, overlap: false, block_keys: &[128, 96, 80, 64], working_registers: 32 },
-    Family { consumers: 2, overlap: true, block_keys: &[128, 96, 64], working_registers: 48 },
-    Family { consumers: 2, overlap: false, block_keys: &[80, 64, 32], working_registers: 48 },
-    Family { consumers: 1, overlap: true, block_keys: &[128, 96, 64, 32], working_registers: 48 },
+    Family { consumers: 4, overlap: false, blocks: &[(64, 32), (48, 16)], widths: 1..=96, working_registers: 28 },
+    Family { consumers: 3, overlap: false, blocks: &[(128, 64), (64, 0)], widths: 49..=128, working_registers: 32 },
+    Family { consumers: 2, overlap: true, blocks: &[(128, 64)], widths: 1..=128, working_registers: 48 },
+    Family { consumers: 2, overlap: true, blocks: &[(64, 16), (32, 0)], widths: 1..=256, working_registers: 48 },
+    Family {
+        consumers: 1,
+        overlap: true,
+        blocks: &[(128, 64), (64, 0), (32, 0)],
+        widths: 1..=256,
+        working_registers: 48,
+    },
 ];
 
 /// The classes of `structure`; there is always one.
 pub fn of(structure: &Structure) -> Vec<Tiling> {
-    FAMILIES.iter().filter_map(|family| family.fit(structure)).collect()
+    FAMILIES
+        .iter()
+        .filter(|family| family.widths.contains(&structure.v_width))
+        .filter_map(|family| family.fit(structure))
+        .collect()
 }
 
 impl Family {
     /// The family's widest block that fits, with as much buffering as shared memory then allows.
     fn fit(&self, structure: &Structure) -> Option<Tiling> {
-        let mut tilings = self.block_keys.iter().flat_map(|&block_keys| self.bufferings(structure, block_keys));
+        let mut tilings = self.blocks.iter().flat_map(|&block| self.bufferings(structure, block));
         tilings.find(|tiling| {
             // A score expression's loads are all in flight at once.
             let loads = structure.score.as_ref().map_or(0, |_| tiling.block_keys as i32);
@@ -41,7 +55,7 @@ impl Family {
     }
 
     /// Best first. A second slot for queries is worth more than a third for keys, unless blocks are narrow.
-    fn bufferings(&self, structure: &Structure, block_keys: u32) -> impl Iterator<Item = Tiling> {
+    fn bufferings(&self, structure: &Structure, (block_keys, narrow_keys): (u32, u32)) -> impl Iterator<Item = Tiling> {
         let swizzle = best_swizzle(structure);
         let enough = if block_keys >= 96 { 2 } else { 3 };
         let whole = structure.v_width;
@@ -61,7 +75,7 @@ impl Family {
         choices.into_iter().map(move |(stages, q_slots, staged_columns)| Tiling {
             consumers: self.consumers,
             block_keys,
-            narrow_keys: if block_keys == 64 { 0 } else { (block_keys / 2).next_multiple_of(16) % block_keys },
+            narrow_keys,
             stages,
             q_slots,
             takes_turns: self.consumers > 1,

@@ -1,8 +1,8 @@
 //! Estimates how long a tiling takes, in clocks of a multiprocessor.
 //!
 //! A tile keeps four things busy: the tensor cores, the issue slots that the softmax needs, the path from the cache,
-//! and its longest unit's own chain of waits. Its time is a smooth maximum of the four. The constants were fitted to
-//! what the `tune` example measures on an H100.
+//! and its longest unit's own chain of waits. They overlap imperfectly, so its time is the length of the vector of the
+//! four. The constants were fitted to rank the tilings that the `tune` example times; `docs/kernels.md` says how well.
 
 use rapt_core::{Problem, Storage};
 use rapt_ptx::device::Properties;
@@ -12,22 +12,19 @@ use crate::Tiling;
 use crate::kernels::Structure;
 use crate::kernels::schedule::UNIT_ROWS;
 
-/// Issue clocks for each key, block and output column of a unit, and for the unit itself.
-const SOFTMAX_KEY: f64 = 4.6;
-const SOFTMAX_BLOCK: f64 = 50.0;
-const OUTPUT_COLUMN: f64 = 2.0;
-const UNIT: f64 = 400.0;
-/// What a column costs in addition when it is stored straight from registers.
-const DIRECT_COLUMN: f64 = 10.0;
+/// Issue clocks for each of a unit's keys, and for the unit itself.
+const SOFTMAX_KEY: f64 = 2.5;
+const UNIT: f64 = 560.0;
+/// What each column of output adds when it is stored straight from registers.
+const DIRECT_COLUMN: f64 = 15.0;
 /// Clocks that a warpgroup waits in each block, in each unit, and for queries that could not be loaded ahead.
-const BLOCK_WAIT: f64 = 150.0;
-const UNIT_WAIT: f64 = 1200.0;
-const QUERY_WAIT: f64 = 600.0;
+const BLOCK_WAIT: f64 = 30.0;
+const UNIT_WAIT: f64 = 1400.0;
+const QUERY_WAIT: f64 = 1100.0;
 /// The share of the product with values that an overlapping softmax hides.
-const HIDDEN_SHARE: f64 = 0.5;
-const CACHE_BYTES_A_CLOCK: f64 = 36.0;
-/// The higher, the better the four overlap.
-const SHARPNESS: i32 = 4;
+const HIDDEN_SHARE: f64 = 0.3;
+/// The copy engine's bytes in a clock, for rows of whole 32-byte sectors and for others.
+const COPY_RATES: [f64; 2] = [72.0, 16.0];
 
 /// Tiles of a stream that stand for all.
 const SAMPLES: usize = 12;
@@ -100,8 +97,7 @@ impl Estimate<'_> {
                 chain: tile.chain.max(unit.chain),
             };
         }
-        let powers = [tile.tensor, tile.issue, tile.cache, tile.chain].map(|clocks| clocks.powi(SHARPNESS));
-        powers.iter().sum::<f64>().powf(1.0 / f64::from(SHARPNESS))
+        tile.tensor.hypot(tile.issue).hypot(tile.cache.hypot(tile.chain))
     }
 
     fn unit(&self, key_end: u32) -> Demand {
@@ -115,15 +111,15 @@ impl Estimate<'_> {
         let starved = (0.5 + 32.0 / f64::from(block_keys)).max(1.0);
         let scores = keys * f64::from(qk_width.next_multiple_of(16)) / 32.0 * starved;
         let values = keys * f64::from(v_width.next_multiple_of(8)) / 32.0;
-        let column = OUTPUT_COLUMN + if staged_panels == 0 { DIRECT_COLUMN } else { 0.0 };
-        let issue = keys * SOFTMAX_KEY + f64::from(blocks) * SOFTMAX_BLOCK + f64::from(v_width) * column + UNIT;
+        let issue =
+            keys * SOFTMAX_KEY + UNIT + if staged_panels == 0 { f64::from(v_width) * DIRECT_COLUMN } else { 0.0 };
         let waits = f64::from(blocks) * BLOCK_WAIT + UNIT_WAIT + if q_slots == 1 { QUERY_WAIT } else { 0.0 };
-        // Rows that start in the middle of a 32-byte sector cost twice the sectors.
-        let row_bytes = [qk_width, v_width].map(|width| 2 * width * if width.is_multiple_of(16) { 1 } else { 2 });
+        let row_clocks =
+            [qk_width, v_width].map(|width| f64::from(2 * width) / COPY_RATES[usize::from(width % 16 > 0)]);
         Demand {
             tensor: scores + values,
             issue,
-            cache: f64::from(key_end) * f64::from(row_bytes[0] + row_bytes[1]) / CACHE_BYTES_A_CLOCK,
+            cache: f64::from(key_end) * (row_clocks[0] + row_clocks[1]),
             chain: scores + values * if overlap { 1.0 - HIDDEN_SHARE } else { 1.0 } + issue + waits,
         }
     }

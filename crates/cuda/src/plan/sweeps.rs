@@ -34,18 +34,7 @@ fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4]) -> Sweep {
     let shapes = [2, 1].into_iter().flat_map(|consumers| widths.map(|width| (consumers, width.min(widths[0]))));
     let mut sweeps = shapes.flat_map(|(consumers, width)| {
         let outbox_panels = 2 * width.div_ceil(swizzle as u32 / 2);
-        [(4, 2), (3, 2), (2, 2), (3, 1), (2, 1)].map(|(stages, key_slots)| Sweep {
-            dq,
-            dk,
-            dv,
-            dbias,
-            consumers,
-            stages,
-            key_slots,
-            outbox_panels,
-            holds,
-            swizzle,
-        })
+        [3, 2].map(|stages| Sweep { dq, dk, dv, dbias, consumers, stages, outbox_panels, holds, swizzle })
     });
     sweeps.find(|sweep| sweep.fits(structure)).expect("the last choice fits the widest heads")
 }

@@ -9,7 +9,7 @@ mod dense;
 pub mod ragged;
 mod unit;
 
-use rapt_core::{Pass, Span, Visibility};
+use rapt_core::{Span, Visibility};
 use rapt_ptx::*;
 
 pub use board::{Board, Poster};
@@ -82,7 +82,7 @@ impl Scheduler {
         Self {
             order: match structure.is_dense() {
                 true => Order::Dense(dense::Order::declare(parameters, structure.visibility.causal)),
-                false => Order::Ragged(ragged::Order::declare(parameters, Pass::Forward, 0)),
+                false => Order::Ragged(ragged::Order::declare(parameters, structure, 0)),
             },
             batch: Batch::declare(parameters, structure),
             visibility: structure.visibility,

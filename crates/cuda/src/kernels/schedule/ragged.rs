@@ -3,11 +3,11 @@
 //! Tiles are numbered by walking the batch, 32 sequences at a time, once for each class of length: long sequences come
 //! first without any sorting. A CTA's tickets only rise, so its walk never turns back.
 
-use rapt_core::{Pass, Span};
+use rapt_core::{Pass, Problem, Span};
 use rapt_ptx::*;
 
 use super::{Batch, Tile};
-use crate::kernels::Call;
+use crate::kernels::{Call, Structure};
 
 /// Each class is a quarter as long as the one before; the last takes all the rest.
 const CLASSES: i32 = 3;
@@ -15,6 +15,8 @@ const CLASSES: i32 = 3;
 pub struct Order {
     batch: I32,
     kv_heads: I32,
+    /// Divides by the true key heads where equal sequences are walked as one, so that all their heads can take turns.
+    merged: Option<Divisor>,
     /// The fewest keys in the first class.
     long: I32,
     /// About how many tiles the heads that take turns should have between them.
@@ -26,10 +28,16 @@ pub struct Order {
 
 impl Order {
     /// The order of the call's `index`th attention kernel.
-    pub fn declare(parameters: &mut Parameters<Call>, pass: Pass, index: usize) -> Self {
+    pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure, index: usize) -> Self {
+        let (pass, merges) = (Pass::of(&structure.dtypes), structure.is_dense());
+        let sizes = move |problem: &Problem| {
+            if merges { [1, problem.batch * problem.kv_heads()] } else { [problem.batch, problem.kv_heads()] }
+        };
+        let [batch, kv_heads] = [0, 1].map(|axis| parameters.scalar(move |call| sizes(call.problem())[axis] as i32));
         Self {
-            batch: parameters.scalar(|call| call.problem().batch as i32),
-            kv_heads: parameters.scalar(|call| call.problem().kv_heads() as i32),
+            batch,
+            kv_heads,
+            merged: merges.then(|| parameters.divisor(|call| call.problem().kv_heads() as i32)),
             long: parameters.scalar(move |call| call.grid(index).long_sequence),
             interleaved_tiles: parameters.scalar(move |call| call.grid(index).interleaved_tiles),
             counter: Global(parameters.scalar(move |call| call.counter(index))),
@@ -77,7 +85,9 @@ impl Order {
                         room: span.room.in_lane(holder),
                     };
                     let (kv_head, rank) = self.place(position.in_lane(holder), tiles_per_stream.in_lane(holder));
-                    body(Tile { sequence: first + holder, kv_head, rank, queries: share(queries), keys: share(keys) });
+                    let (sequence, kv_head) =
+                        self.merged.map_or((first + holder, kv_head), |heads| heads.divide(kv_head));
+                    body(Tile { sequence, kv_head, rank, queries: share(queries), keys: share(keys) });
                     self.draw(ticket, passed);
                 },
             );

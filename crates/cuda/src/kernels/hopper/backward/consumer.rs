@@ -1,11 +1,11 @@
-//! The warpgroups that compute. Each has 64 of the tile's keys, and they take turns at dQ.
+//! The warpgroups that compute. Each has 64 of the tile's keys, and they alternate at dQ.
 
 use std::ops::Range;
 
 use rapt_ptx::*;
 
 use super::Cta;
-use super::outbox::{Packer, Turns};
+use super::outbox::{Packer, Rota};
 use super::tiles::KeyTile;
 use crate::kernels::dropout::Seeded;
 use crate::kernels::hopper::seat;
@@ -19,7 +19,8 @@ struct Consumer<'a> {
     cta: &'a Cta<'a>,
     units: Receiver,
     ds: Option<(Sender, Receiver)>,
-    turns: Turns,
+    rota: Rota,
+    tensor_cores: Option<Turnstile>,
     packer: Packer<'a>,
     dropout: Option<Seeded>,
     /// The first of the warpgroup's keys in its tile, and of the warp's.
@@ -47,7 +48,8 @@ impl Cta<'_> {
             cta: self,
             units: self.q.ring.receiver(),
             ds: self.ds.map(|ring| (ring.sender(), ring.receiver())),
-            turns: Turns::new(group, sweep.consumers),
+            rota: Rota::new(group, sweep.consumers),
+            tensor_cores: (sweep.consumers > 1).then(|| Turnstile::join(group, sweep.consumers)),
             packer: self.outbox.packer(group, row),
             dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
             group_row: group * UNIT_ROWS,
@@ -92,6 +94,9 @@ impl Cta<'_> {
                 scaled.into_iter().filter_map(|(sums, factor)| sums.inspect(|sums| sums.scale_rows([factor; 2])));
             consumer.packer.pack_keys(gradients, tile, consumer.group_row);
         });
+        if let Some(turnstile) = consumer.tensor_cores {
+            turnstile.leave(consumer.rota.is_mine());
+        }
     }
 }
 
@@ -102,41 +107,45 @@ impl Consumer<'_> {
         let unit = self.units.wait();
         let q = cta.shapes.q.at(unit.data());
         let dout = q.followed_by(cta.shapes.dout);
-        let summary = Summary(cta.summary_of(unit.index));
-        let s = multiply_transposed(half, progress.k, q, QUERIES);
-        let dp = progress.v.map(|v| multiply_transposed(half, v, dout, QUERIES));
-
-        let (step, s) = (tile.step(index), s.wait());
+        let (summary, step) = (Summary(cta.summary_of(unit.index)), tile.step(index));
         let place = Transposed {
             sequence: tile.sequence(),
             head: step.head,
             first_key: progress.first_key,
             first_query: step.first_query,
         };
-        cta.scores.modify_transposed(&s, place, tile.extent());
+        let is_boundary = cta.scores.is_boundary(place, tile.extent());
+        let (s, dp) = self.in_turn(|| {
+            let s = multiply_transposed(half, progress.k, q, QUERIES);
+            (s, progress.v.map(|v| multiply_transposed(half, v, dout, QUERIES)))
+        });
+
+        let s = s.wait();
+        cta.scores.evaluate_transposed(&s, place);
+        when(is_boundary, || place.hide(&s, tile.extent()));
         let weights = summary.weights(&s, cta.scores.remaining_scale);
-        let differentiate = |dp: &Accumulator| {
-            let ds = summary.score_gradients(&weights, dp);
-            cta.dbias.iter().for_each(|dbias| dbias.add(&ds, place));
-            ds.round(half)
-        };
-        // dV's product hides the work on dS, but dropout's decisions would not stay in registers meanwhile.
-        let (p, ds, dp) = match self.dropout {
-            None => (weights.round(half), None, dp),
+        let dp = dp.map(Pending::wait);
+        let (p, dp) = match self.dropout {
+            None => (weights.round(half), dp),
             Some(dropout) => {
-                let (dropout, dp) = (dropout.of_head(place.sequence, place.head), dp.map(Pending::wait));
-                let mut keeps = dropout.keeps_transposed(progress.first_key, step.first_query);
+                let dropout = dropout.of_head(place.sequence, place.head);
+                let mut keeps = dropout.keeps_transposed(place.first_key, place.first_query);
                 let mut drop = |block: &Accumulator| block.map(|x, row, index| keeps(row, index).select(x, 0.0));
-                let p = drop(&weights).round(half);
-                (p, dp.map(|dp| differentiate(&drop(&dp.map(|x, _, _| x * cta.gain)))), None)
+                (drop(&weights).round(half), dp.map(|dp| drop(&dp.map(|x, _, _| x * cta.gain))))
             }
         };
-        let dv = progress.dv.as_mut().map(|dv| multiply_add(half, dv, &p, dout, true));
-        let ds = ds.or_else(|| dp.map(|dp| differentiate(&dp.wait())));
-        let dk = progress.dk.as_mut().zip(ds.as_ref()).map(|(dk, ds)| multiply_add(half, dk, ds, q, true));
+        let ds = dp.map(|dp| {
+            let ds = summary.score_gradients(&weights, &dp);
+            cta.dbias.iter().for_each(|dbias| dbias.add(&ds, place));
+            ds.round(half)
+        });
+
+        let last_product = self.in_turn(|| {
+            let dv = progress.dv.as_mut().map(|dv| multiply_add(half, dv, &p, dout, true));
+            progress.dk.as_mut().zip(ds.as_ref()).map(|(dk, ds)| multiply_add(half, dk, ds, q, true)).or(dv)
+        });
         ds.iter().for_each(|ds| self.share(ds));
-        // Products finish in order.
-        dk.or(dv).map(Pending::wait);
+        last_product.map(Pending::wait);
         sync_warp();
         unit.release();
     }
@@ -144,7 +153,18 @@ impl Consumer<'_> {
     /// Goes through a step whose queries see none of the warpgroup's keys.
     fn sit_out_step(&self) {
         self.units.wait().release();
+        (0..2).for_each(|_| self.in_turn(|| {}));
         self.share(&Accumulator::zeros(QUERIES).round(self.cta.structure.half));
+    }
+
+    /// Starts some products. Left alone, the consumers fall into step and leave the tensor cores idle half the time.
+    ///
+    /// A step takes two turns of each, and one more of the consumer that does dQ, which went first. So turns alternate.
+    fn in_turn<T>(&self, start: impl FnOnce() -> T) -> T {
+        let turn = self.tensor_cores.as_ref().map(|turnstile| turnstile.take(var(true)));
+        let products = start();
+        turn.into_iter().for_each(Turn::pass);
+        products
     }
 
     fn share(&self, ds: &Fragments) {
@@ -155,23 +175,22 @@ impl Consumer<'_> {
         }
     }
 
-    /// Computes the tile's share of dQ for the step before `index`, if there is one and it is this warpgroup's turn.
+    /// Computes the tile's share of dQ for the step before `index`, if there is one and it is this warpgroup's job.
     fn finish_step_before(&self, tile: KeyTile, index: I32, k: SharedTile) {
         let (cta, Some((_, receiver))) = (self.cta, &self.ds) else { return };
         let finish = || {
             let (slot, step) = (receiver.wait(), tile.step(index - 1));
             let ds = cta.shapes.ds.at(slot.data());
-            let multiply =
-                |columns: &Range<u32>| multiply_turned(cta.structure.half, ds, k.columns(columns.clone())).wait();
+            let multiply = |columns: &Range<u32>| multiply_turned(cta.structure.half, ds, k.columns(columns.clone()));
             let pack =
                 |dq, columns: &Range<u32>| self.packer.pack_queries(&dq, columns.start, tile, step, cta.scores.scale);
             let chunks = cta.outbox.query_chunks();
             let (last, earlier) = chunks.split_last().expect("heads have columns");
-            earlier.iter().for_each(|columns| pack(multiply(columns), columns));
-            let dq = multiply(last);
+            earlier.iter().for_each(|columns| pack(multiply(columns).wait(), columns));
+            let dq = self.in_turn(|| multiply(last)).wait();
             slot.release();
             pack(dq, last);
         };
-        when(index.gt(0), || branch(self.turns.is_mine(), finish, || receiver.skip()));
+        when(index.gt(0), || branch(self.rota.is_mine(), finish, || receiver.skip()));
     }
 }

@@ -10,7 +10,7 @@ use rapt_ptx::*;
 
 use super::Cta;
 use super::gradient::Gradient;
-use super::outbox::Turns;
+use super::outbox::Rota;
 use super::tiles::{KeyTile, Step};
 use crate::kernels::hopper::WARPS_PER_GROUP;
 use crate::kernels::schedule::UNIT_ROWS;
@@ -24,19 +24,21 @@ struct Courier<'a> {
     sender: Sender,
     /// The outbox's only slot.
     slot: Vacant,
+    /// The counter to raise once the latest stores have landed, or zero.
+    owed: Global,
 }
 
 impl Cta<'_> {
     /// The whole job of that thread.
     pub(super) fn send(&self, consumer: I32) {
-        let (outbox, turns) = (&self.outbox, Turns::new(consumer, self.sweep.consumers));
+        let (outbox, rota) = (&self.outbox, Rota::new(consumer, self.sweep.consumers));
         let sender = outbox.ring.nth(consumer).sender();
-        let courier = Courier { cta: self, slot: sender.acquire(), sender };
+        let courier = Courier { cta: self, slot: sender.acquire(), sender, owed: Global(var(0)) };
         await_earlier_grids();
         self.scheduler.each_tile_alone(|tile| {
             if let Some(dq) = &outbox.dq {
                 for_each(0, tile.steps(), 1, |index| {
-                    when(turns.is_mine(), || {
+                    when(rota.is_mine(), || {
                         let step = tile.step(index);
                         branch(
                             tile.is_last_at(step),
@@ -49,11 +51,12 @@ impl Cta<'_> {
             let panels: Vec<_> =
                 outbox.by_keys.iter().flat_map(|gradient| gradient.panels(0..gradient.columns)).collect();
             for panels in panels.chunks(outbox.panels as usize) {
-                courier.slot.full.arrive();
+                courier.offer();
                 courier.dispatch(|slot| {
                     outbox.store(slot, panels, tile.key_rows(), tile.first_key() + consumer * UNIT_ROWS)
                 });
             }
+            courier.settle();
         });
     }
 }
@@ -62,7 +65,7 @@ impl Courier<'_> {
     fn add_to_sum(&self, tile: KeyTile, step: Step) {
         let outbox = &self.cta.outbox;
         for columns in outbox.query_chunks() {
-            self.slot.full.arrive();
+            self.offer();
             if columns.start == 0 {
                 self.await_tiles(step, tile.rank().min(self.cta.patience));
             }
@@ -72,22 +75,39 @@ impl Courier<'_> {
                 branch(tile.rank().eq(0), || send(false), || send(true));
             });
         }
-        await_stores();
-        self.cta.ledger.entry(step.slab, step.head).counter().raise_count();
+        self.owed.0.set(self.cta.ledger.entry(step.slab, step.head).counter().0);
     }
 
     fn finish_sum(&self, dq: &Gradient, tile: KeyTile, step: Step) {
         let (outbox, Vacant { data, full, .. }) = (&self.cta.outbox, &self.slot);
-        self.await_tiles(step, tile.rank());
+        when(tile.rank().gt(0), || {
+            // Never wait for others while they may be waiting for this thread.
+            self.settle();
+            self.await_tiles(step, tile.rank());
+        });
         for columns in outbox.query_chunks() {
             let fetch = || {
                 full.arrive_expecting(WARPS_PER_GROUP * columns.len() as u32 * COLUMN_BYTES);
                 self.each_sum(*data, step, &columns, |part, sum, bytes| load_bulk(part, sum, bytes, *full));
             };
-            branch(tile.rank().eq(0), || full.arrive(), fetch);
+            branch(tile.rank().eq(0), || self.offer(), fetch);
             let panels = dq.panels(columns);
             self.dispatch(|slot| outbox.store(slot, &panels, tile.query_rows(step), step.first_query));
         }
+    }
+
+    /// Hands the empty slot to the consumer, who need not wait for the latest stores to land.
+    fn offer(&self) {
+        self.slot.full.arrive();
+        self.settle();
+    }
+
+    fn settle(&self) {
+        when(self.owed.0.gt(0), || {
+            await_stores();
+            self.owed.raise_count();
+            self.owed.0.set(0);
+        });
     }
 
     fn await_tiles(&self, step: Step, count: I32) {

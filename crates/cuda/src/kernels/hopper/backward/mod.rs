@@ -32,6 +32,7 @@ struct Cta<'a> {
     sweep: Sweep,
     shapes: Shapes,
     scheduler: Scheduler,
+    /// It has one slot. With two, tiles would be claimed so early that they held up the ones that follow them.
     k: Feed,
     /// Absent if only dV is wanted.
     v: Option<Feed>,
@@ -81,8 +82,8 @@ impl<'a> Cta<'a> {
             ring: Ring::new(shared, slots, bytes, warps),
         };
         Self {
-            k: feed(Operand::K, shapes.k, sweep.key_slots, shapes.k.bytes()),
-            v: sweep.needs_ds().then(|| feed(Operand::V, shapes.v, sweep.key_slots, shapes.v.bytes())),
+            k: feed(Operand::K, shapes.k, 1, shapes.k.bytes()),
+            v: sweep.needs_ds().then(|| feed(Operand::V, shapes.v, 1, shapes.v.bytes())),
             q: feed(Operand::Q, shapes.q, sweep.stages, shapes.q.bytes() + shapes.dout.bytes()),
             dout: Tiles::declare(parameters, Operand::DOut, shapes.dout),
             summaries: shared.reserve(sweep.stages * summary::BYTES),

@@ -27,16 +27,16 @@ pub struct Outbox {
     pub by_keys: Vec<Gradient>,
 }
 
-/// Deals out a CTA's steps to its consumers.
-pub struct Turns {
+/// Deals out a CTA's steps to its consumers, from the first on.
+pub struct Rota {
     consumers: i32,
     count: I32,
 }
 
-impl Turns {
+impl Rota {
     /// For one of `consumers`, which is a power of two.
     pub fn new(consumer: I32, consumers: u32) -> Self {
-        Self { consumers: consumers as i32, count: var(consumer) }
+        Self { consumers: consumers as i32, count: consumer - 1 }
     }
 
     /// Whether the next step's dQ is this consumer's job.

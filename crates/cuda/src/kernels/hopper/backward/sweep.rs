@@ -20,8 +20,7 @@ pub struct Sweep {
     pub consumers: u32,
     /// Units of queries that shared memory holds.
     pub stages: u32,
-    /// Tiles of keys, and of values, that it holds.
-    pub key_slots: u32,
+
     /// Panels of 16 rows in each warp's part of an outbox; an even number.
     pub outbox_panels: u32,
     /// Whether a consumer keeps its keys, and its values, in registers, which spares shared memory's bandwidth.
@@ -48,8 +47,8 @@ impl Sweep {
     pub fn fits(self, structure: &Structure) -> bool {
         let Shapes { q, dout, k, v, ds, panel } = self.shapes(structure);
         fits_shared(&[
-            self.key_slots * k.bytes(),
-            self.key_slots * v.bytes() * u32::from(self.needs_ds()),
+            k.bytes(),
+            v.bytes() * u32::from(self.needs_ds()),
             self.stages * (q.bytes() + dout.bytes()),
             self.stages * summary::BYTES,
             Self::DS_SLOTS * ds.bytes() * u32::from(self.dq),

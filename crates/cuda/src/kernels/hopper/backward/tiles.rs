@@ -4,7 +4,7 @@
 //! from the last rows upwards, query heads side by side. All therefore meet the units in the same order, and the tile
 //! that starts first stays ahead.
 
-use rapt_core::{Pass, Sequences, Span, Visibility};
+use rapt_core::{Sequences, Span, Visibility};
 use rapt_ptx::*;
 
 use super::Sweep;
@@ -52,7 +52,7 @@ impl Scheduler {
         readers: u32,
     ) -> Self {
         Self {
-            order: ragged::Order::declare(parameters, Pass::Backward, index),
+            order: ragged::Order::declare(parameters, structure, index),
             batch: Batch::declare(parameters, structure),
             numbering: Numbering::declare(parameters, structure),
             visibility: structure.visibility,
