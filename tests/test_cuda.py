@@ -73,6 +73,22 @@ def test_a_call_that_copies_into_a_workspace_may_be_captured():
     replay_with_new_lengths(lambda x: x.mT.contiguous().mT)
 
 
+def test_each_replay_of_a_training_step_draws_a_fresh_mask():
+    q, k, v = qkv(queries=200, keys=300, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        v.requires_grad_()
+        out = ra.attention(q, k, v, dropout=0.5, out_dtype=torch.float32)
+        (dv,) = torch.autograd.grad(out, v, out)
+    seen = []
+    for _ in range(2):
+        graph.replay()
+        seen.append(out.clone())
+        # The output is linear in v, so these agree only if both passes had one mask.
+        assert (dv.double() * v).sum().item() == pytest.approx(out.square().sum().item(), rel=0.01)
+    assert not torch.equal(*seen)
+
+
 def test_no_memory_beyond_the_outputs_and_a_small_workspace():
     batch = 8
     q, k, v = (x.flatten(0, 1) for x in qkv(batch, 2048, 2048, heads=1, kv_heads=1, width=32, device="cuda"))
@@ -85,7 +101,7 @@ def test_no_memory_beyond_the_outputs_and_a_small_workspace():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("peak", [1, 4, 16])
+@pytest.mark.parametrize("peak", [1, 2, 2.5, 4, 16])
 @pytest.mark.parametrize("causal", [False, True])
 def test_rms_error_is_close_to_torchs_fused_kernel(dtype, peak, causal):
     q, k, v = qkv(1, 2048, 2048, heads=4, kv_heads=4, width=128, device="cuda", dtype=dtype)

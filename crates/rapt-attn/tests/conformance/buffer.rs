@@ -33,7 +33,7 @@ pub enum Arrangement {
 }
 
 /// Elements are indexed as `[batch, head, row, column]`, whichever axes the caller of Rapt sees.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Buffer {
     view: View,
     axes: Vec<usize>,

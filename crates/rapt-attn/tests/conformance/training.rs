@@ -205,8 +205,7 @@ pub fn deterministic_gradients_keep_their_bits(target: Target) {
         for _ in 1..runs {
             trial.run_backward();
             for (operand, old) in &first {
-                let new = &trial.data.gradients[operand];
-                assert!(old.indices().all(|index| old.element(index) == new.element(index)), "{operand} changed");
+                assert!(*old == trial.data.gradients[operand], "{operand} changed");
             }
         }
     });
