@@ -116,11 +116,6 @@ impl Pred {
         Reg::define(|dst| Op::Any { dst, condition: self.0 })
     }
 
-    /// Whether any of the four lanes that share an accumulator row holds true.
-    pub fn any_in_quad(self) -> Self {
-        ((self.ballot() >> (lane() & 28).cast::<u32>()) & 15).gt(0)
-    }
-
     /// One bit for each lane of the warp.
     pub fn ballot(self) -> U32 {
         Reg::define(|dst| Op::Ballot { dst, condition: self.0 })

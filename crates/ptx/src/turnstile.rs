@@ -19,15 +19,15 @@ impl Turnstile {
         turnstile
     }
 
-    /// Waits for the warpgroup's turn, if `in_turn`. None may miss a turn that the others take.
+    /// Waits for the warpgroup's turn, if `in_turn`. All warpgroups must take equally many.
     pub fn take(&self, in_turn: Pred) -> Turn {
         when(in_turn, || meet(self.own, true));
         Turn { in_turn, next: self.next }
     }
 
-    /// The warpgroup that `is_next` takes the turn that is left over at the end, so that no barrier is left half full.
-    pub fn leave(self, is_next: Pred) {
-        when(is_next, || meet(self.own, true));
+    /// Takes the turn that is left over at the end, so that no barrier is left half full.
+    pub fn leave(self) {
+        when(self.own.eq(1), || meet(self.own, true));
     }
 }
 

@@ -13,12 +13,16 @@ use rapt_ptx::*;
 /// Up to this exponent, folding the maximum into one multiply-add leaves the largest weight exact once it is rounded.
 const MODERATE_EXPONENT: f32 = 4096.0;
 /// A weight is dominant from this fraction of the row's sum so far. Less is more accurate, and slower on peaked scores.
-const DOMINANT_SHARE: f32 = 0.3;
+const DOMINANT_SHARE: f32 = 0.15;
+/// A thread sees a quarter of each row, so the row's sum grows by about four times its own. This errs low.
+const ALARM_GROWTH: f32 = 3.0 * DOMINANT_SHARE;
+/// The most weights that a thread has of one row of a block.
+const MOST_WEIGHTS: f32 = 64.0;
 
-/// Where weights sit in their type's range, as powers of two.
+/// Where weights sit in their type's range.
 #[derive(Clone, Copy)]
 struct Headroom {
-    /// The weight of a score equal to the stale maximum.
+    /// The exponent of the weight of a score equal to the stale maximum.
     unit: f32,
     /// The most that a thread's weights of one block may add up to.
     limit: f32,
@@ -28,9 +32,9 @@ impl Headroom {
     fn of(half: Half) -> Self {
         match half {
             // Taking the room from below means that the output overflows no sooner than with a true maximum.
-            Half::BF16 => Self { unit: -24.0, limit: -4.0 },
+            Half::BF16 => Self { unit: -24.0, limit: 0.0625 },
             // There is no room below, and values are too small to overflow the output.
-            Half::F16 => Self { unit: 0.0, limit: 15.0 },
+            Half::F16 => Self { unit: 0.0, limit: 32768.0 },
         }
     }
 }
@@ -55,8 +59,7 @@ pub struct Softmax {
     /// The thread's share of the sum of weights.
     sum: [F32; 2],
 
-    /// Above this, the thread's share of a block may hold a dominant weight. It counts other threads' weights only up to
-    /// the last alarm.
+    /// Above this, the thread's share of a block may hold a dominant weight.
     alarm: [F32; 2],
 }
 
@@ -130,7 +133,7 @@ impl Softmax {
             half,
             headroom: Headroom::of(half),
             scale,
-            max: row_maxima(scores),
+            max: scores.reduce_rows(F32::max).map(quad_max),
             quick_offset: fresh(),
             sum: fresh(),
 
@@ -146,28 +149,24 @@ impl Softmax {
     /// multiplied by the factors that `rescale` is given.
     pub fn step(&self, scores: &Accumulator, weights: &Fragments, rescale: impl FnOnce([F32; 2])) {
         let sums = self.exponentiate(scores, self.quick_offset, weights);
-        let limit = self.headroom.limit.exp2();
-        let alarmed = [0, 1].map(|row| !sums[row].le(self.alarm[row].min(limit)));
+        let alarmed = [0, 1].map(|row| !sums[row].le(self.alarm[row].min(self.headroom.limit)));
         rarely((alarmed[0] | alarmed[1]).any_in_warp(), || {
-            let (alarmed, block_max) = (alarmed.map(Pred::any_in_quad), row_maxima(scores));
+            let own_max = scores.reduce_rows(F32::max);
+            let block_max = [0, 1].map(|row| quad_max(alarmed[row].select(own_max[row], f32::NEG_INFINITY)));
             let rises = [0, 1].map(|row| {
-                let largest = block_max[row].mul_add(self.scale.binary, self.quick_offset[row]).exp2();
-                let dominates = largest.gt(quad_sum(self.sum[row]) * DOMINANT_SHARE) & block_max[row].gt(self.max[row]);
-                alarmed[row] & dominates | (!sums[row].le(limit)).any_in_quad()
+                let dominant = quad_sum(self.sum[row]) * DOMINANT_SHARE;
+                let bound = dominant.min(self.headroom.limit / MOST_WEIGHTS).max(self.headroom.unit.exp2());
+                self.alarm[row].set(alarmed[row].select(self.alarm[row].max(bound), self.alarm[row]));
+                !block_max[row].mul_add(self.scale.binary, self.quick_offset[row]).exp2().le(bound)
             });
             rarely((rises[0] | rises[1]).any_in_warp(), || {
                 rescale(self.raise_maxima(block_max, rises));
                 self.exponentiate_with_care(scores, weights, sums);
             });
-            for row in 0..2 {
-                // The thread's own share of this block is added below.
-                let level = (quad_sum(self.sum[row] + sums[row]) - sums[row]) * DOMINANT_SHARE;
-                self.alarm[row].set(alarmed[row].select(level.max(self.alarm[row]), self.alarm[row]));
-            }
         });
         for (row, sum) in sums.into_iter().enumerate() {
             self.sum[row].set(self.sum[row] + sum);
-            self.alarm[row].set(sum.mul_add(DOMINANT_SHARE, self.alarm[row]));
+            self.alarm[row].set(sum.mul_add(ALARM_GROWTH, self.alarm[row]));
         }
     }
 
@@ -215,14 +214,16 @@ impl Softmax {
             let exponent = (old.subtrahend - new.subtrahend).mul_add(self.scale.binary, new.offset - old.offset);
             let factor = old_max.eq(f32::NEG_INFINITY).select(0.0, exponent.exp2());
             self.max[row].set(new_max);
-            [self.sum[row], self.alarm[row]].into_iter().for_each(|total| total.set(total * factor));
+            self.sum[row].set(self.sum[row] * factor);
+            self.alarm[row]
+                .set(rise[row].select((self.alarm[row] * factor).max(self.headroom.unit.exp2()), self.alarm[row]));
             factor
         })
     }
 }
 
-fn row_maxima(block: &Accumulator) -> [F32; 2] {
-    block.reduce_rows(F32::max).map(|max| max.reduce_quad(F32::max))
+fn quad_max(own: F32) -> F32 {
+    own.reduce_quad(F32::max)
 }
 
 /// The thread's own share of each row's sum.

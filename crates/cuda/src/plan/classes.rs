@@ -14,32 +14,26 @@ struct Family {
     blocks: &'static [(u32, u32)],
     /// The widths of values at which it ever wins.
     widths: RangeInclusive<u32>,
-    /// What a consumer needs beside its matrices, if it is not to spill.
-    working_registers: i32,
+    /// The registers that a consumer needs beside its matrices, if it is not to spill.
+    spare: i32,
 }
 
 /// More consumers hide each other's softmax and share each load; fewer have wider blocks and make more tiles.
-const FAMILIES: [Family; 5] = [
-    Family { consumers: 4, overlap: false, blocks: &[(64, 32), (48, 16)], widths: 1..=96, working_registers: 28 },
-    Family { consumers: 3, overlap: false, blocks: &[(128, 64), (64, 0)], widths: 49..=128, working_registers: 32 },
-    Family { consumers: 2, overlap: true, blocks: &[(128, 64)], widths: 1..=128, working_registers: 48 },
-    Family { consumers: 2, overlap: true, blocks: &[(64, 16), (32, 0)], widths: 1..=256, working_registers: 48 },
-    Family {
-        consumers: 1,
-        overlap: true,
-        blocks: &[(128, 64), (64, 0), (32, 0)],
-        widths: 1..=256,
-        working_registers: 48,
-    },
+const FAMILIES: [Family; 6] = [
+    Family { consumers: 4, overlap: false, widths: 1..=72, spare: 28, blocks: &[(64, 0)] },
+    Family { consumers: 4, overlap: false, widths: 1..=96, spare: 28, blocks: &[(64, 32), (48, 16)] },
+    Family { consumers: 3, overlap: false, widths: 49..=128, spare: 32, blocks: &[(128, 64), (64, 0)] },
+    Family { consumers: 2, overlap: true, widths: 1..=128, spare: 48, blocks: &[(128, 64), (64, 16)] },
+    Family { consumers: 2, overlap: true, widths: 97..=256, spare: 48, blocks: &[(64, 16), (32, 0)] },
+    Family { consumers: 1, overlap: true, widths: 1..=256, spare: 48, blocks: &[(128, 64), (64, 0), (32, 0), (16, 0)] },
 ];
 
 /// The classes of `structure`; there is always one.
 pub fn of(structure: &Structure) -> Vec<Tiling> {
-    FAMILIES
-        .iter()
-        .filter(|family| family.widths.contains(&structure.v_width))
-        .filter_map(|family| family.fit(structure))
-        .collect()
+    let families = FAMILIES.iter().filter(|family| family.widths.contains(&structure.v_width));
+    let mut classes: Vec<_> = families.filter_map(|family| family.fit(structure)).collect();
+    classes.dedup();
+    classes
 }
 
 impl Family {
@@ -50,7 +44,7 @@ impl Family {
             // A score expression's loads are all in flight at once.
             let loads = structure.score.as_ref().map_or(0, |_| tiling.block_keys as i32);
             let draws = if structure.has_dropout { 16 } else { 0 };
-            tiling.fits(structure) && tiling.spare_registers(structure) >= self.working_registers + loads + draws
+            tiling.fits(structure) && tiling.spare_registers(structure) >= self.spare + loads + draws
         })
     }
 
@@ -84,5 +78,31 @@ impl Family {
 
             swizzle,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rapt_core::{DType, Operand, Operands, Options, Problem, TensorSpec};
+    use rapt_ptx::ir::Half;
+
+    use crate::kernels::Structure;
+    use crate::plan::sweeps;
+
+    #[test]
+    fn the_most_demanding_options_fit_at_every_pair_of_widths() {
+        use Operand::*;
+        for (width, v_width) in (1..=32).flat_map(|a| (1..=32).map(move |b| (8 * a, 8 * b))) {
+            let spec =
+                |operand, dtype, shape: &[usize]| (operand, TensorSpec::contiguous(operand, dtype, shape).unwrap());
+            let widths = [Q, K, DQ, DK].map(|x| (x, width)).into_iter().chain([V, Out, DOut, DV].map(|x| (x, v_width)));
+            let others = [spec(Bias, DType::F32, &[1]), spec(Seed, DType::I64, &[1]), spec(Lse, DType::F32, &[1; 3])];
+            let specs: Operands<_> =
+                widths.map(|(x, width)| spec(x, DType::F16, &[1, 1, 1, width])).chain(others).collect();
+            let problem = Problem::new(&Options { dropout: 0.5, ..Options::default() }, &specs).unwrap();
+            let structure = Structure::of(&problem, Half::F16);
+            assert!((1..=6).contains(&super::of(&structure).len()), "{width}, {v_width}");
+            assert!((1..=2).contains(&sweeps::of(&structure).len()), "{width}, {v_width}");
+        }
     }
 }

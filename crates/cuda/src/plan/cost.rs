@@ -15,6 +15,8 @@ use crate::kernels::schedule::UNIT_ROWS;
 /// Issue clocks for each of a unit's keys, and for the unit itself.
 const SOFTMAX_KEY: f64 = 2.5;
 const UNIT: f64 = 560.0;
+/// What each block adds in a kernel that also has narrow ones, whose descriptors crowd the uniform registers.
+const NARROW_BLOCK: f64 = 8.0;
 /// What each column of output adds when it is stored straight from registers.
 const DIRECT_COLUMN: f64 = 15.0;
 /// Clocks that a warpgroup waits in each block, in each unit, and for queries that could not be loaded ahead.
@@ -111,8 +113,9 @@ impl Estimate<'_> {
         let starved = (0.5 + 32.0 / f64::from(block_keys)).max(1.0);
         let scores = keys * f64::from(qk_width.next_multiple_of(16)) / 32.0 * starved;
         let values = keys * f64::from(v_width.next_multiple_of(8)) / 32.0;
-        let issue =
-            keys * SOFTMAX_KEY + UNIT + if staged_panels == 0 { f64::from(v_width) * DIRECT_COLUMN } else { 0.0 };
+        let crowding = if narrow_keys > 0 { f64::from(blocks) * NARROW_BLOCK } else { 0.0 };
+        let stores = if staged_panels == 0 { f64::from(v_width) * DIRECT_COLUMN } else { 0.0 };
+        let issue = keys * SOFTMAX_KEY + UNIT + crowding + stores;
         let waits = f64::from(blocks) * BLOCK_WAIT + UNIT_WAIT + if q_slots == 1 { QUERY_WAIT } else { 0.0 };
         let row_clocks =
             [qk_width, v_width].map(|width| f64::from(2 * width) / COPY_RATES[usize::from(width % 16 > 0)]);

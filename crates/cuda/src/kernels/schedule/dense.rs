@@ -58,6 +58,7 @@ pub struct Order {
     streams: I32,
     tiles_per_stream: Divisor,
     kv_heads: Divisor,
+    workers: Divisor,
     pairs: Option<Pairs>,
 }
 
@@ -67,6 +68,7 @@ impl Order {
             streams: parameters.scalar(|call| call.grid(0).streams),
             tiles_per_stream: parameters.divisor(|call| call.grid(0).tiles_per_stream),
             kv_heads: parameters.divisor(|call| call.problem().kv_heads() as i32),
+            workers: parameters.divisor(|call| call.grid(0).ctas as i32),
             pairs: causal.then(|| Pairs {
                 rounds: parameters.scalar(|call| call.grid(0).pairing.rounds),
                 group_streams: parameters.divisor(|call| call.grid(0).pairing.group_streams),
@@ -84,13 +86,21 @@ impl Order {
         repeat(|exit| {
             let (stream, rank) = match &self.pairs {
                 Some(pairs) => self.balanced(pairs, worker, workers, round, exit),
-                None => self.tiles_per_stream.divide(round * workers + worker),
+                None => self.rotated(round * workers + worker),
             };
             exit.when(stream.ge(self.streams));
             let (sequence, kv_head) = self.kv_heads.divide(stream);
             let (queries, keys) = (batch.queries.span(sequence), batch.keys.span(sequence));
             body(Tile { sequence, kv_head, rank, queries, keys });
         });
+    }
+
+    /// The stream and rank of the `index`th of equally long tiles. A stream's last tile may have fewer units, so ranks
+    /// turn from round to round, or the same workers would get all of those.
+    fn rotated(&self, index: I32) -> (I32, I32) {
+        let (stream, place) = self.tiles_per_stream.divide(index);
+        let (first_round, _) = self.workers.divide(index - place);
+        (stream, self.tiles_per_stream.divide(place + first_round).1)
     }
 
     /// The stream and rank of a worker's tile in `round`.

@@ -20,7 +20,7 @@ struct Consumer<'a> {
     units: Receiver,
     ds: Option<(Sender, Receiver)>,
     rota: Rota,
-    tensor_cores: Option<Turnstile>,
+
     packer: Packer<'a>,
     dropout: Option<Seeded>,
     /// The first of the warpgroup's keys in its tile, and of the warp's.
@@ -49,7 +49,7 @@ impl Cta<'_> {
             units: self.q.ring.receiver(),
             ds: self.ds.map(|ring| (ring.sender(), ring.receiver())),
             rota: Rota::new(group, sweep.consumers),
-            tensor_cores: (sweep.consumers > 1).then(|| Turnstile::join(group, sweep.consumers)),
+
             packer: self.outbox.packer(group, row),
             dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
             group_row: group * UNIT_ROWS,
@@ -94,9 +94,6 @@ impl Cta<'_> {
                 scaled.into_iter().filter_map(|(sums, factor)| sums.inspect(|sums| sums.scale_rows([factor; 2])));
             consumer.packer.pack_keys(gradients, tile, consumer.group_row);
         });
-        if let Some(turnstile) = consumer.tensor_cores {
-            turnstile.leave(consumer.rota.is_mine());
-        }
     }
 }
 
@@ -115,10 +112,8 @@ impl Consumer<'_> {
             first_query: step.first_query,
         };
         let is_boundary = cta.scores.is_boundary(place, tile.extent());
-        let (s, dp) = self.in_turn(|| {
-            let s = multiply_transposed(half, progress.k, q, QUERIES);
-            (s, progress.v.map(|v| multiply_transposed(half, v, dout, QUERIES)))
-        });
+        let s = multiply_transposed(half, progress.k, q, QUERIES);
+        let dp = progress.v.map(|v| multiply_transposed(half, v, dout, QUERIES));
 
         let s = s.wait();
         cta.scores.evaluate_transposed(&s, place);
@@ -140,12 +135,11 @@ impl Consumer<'_> {
             ds.round(half)
         });
 
-        let last_product = self.in_turn(|| {
-            let dv = progress.dv.as_mut().map(|dv| multiply_add(half, dv, &p, dout, true));
-            progress.dk.as_mut().zip(ds.as_ref()).map(|(dk, ds)| multiply_add(half, dk, ds, q, true)).or(dv)
-        });
+        let dv = progress.dv.as_mut().map(|dv| multiply_add(half, dv, &p, dout, true));
+        let dk = progress.dk.as_mut().zip(ds.as_ref()).map(|(dk, ds)| multiply_add(half, dk, ds, q, true));
         ds.iter().for_each(|ds| self.share(ds));
-        last_product.map(Pending::wait);
+        // Products finish in order.
+        dk.or(dv).map(Pending::wait);
         sync_warp();
         unit.release();
     }
@@ -153,18 +147,8 @@ impl Consumer<'_> {
     /// Goes through a step whose queries see none of the warpgroup's keys.
     fn sit_out_step(&self) {
         self.units.wait().release();
-        (0..2).for_each(|_| self.in_turn(|| {}));
-        self.share(&Accumulator::zeros(QUERIES).round(self.cta.structure.half));
-    }
 
-    /// Starts some products. Left alone, the consumers fall into step and leave the tensor cores idle half the time.
-    ///
-    /// A step takes two turns of each, and one more of the consumer that does dQ, which went first. So turns alternate.
-    fn in_turn<T>(&self, start: impl FnOnce() -> T) -> T {
-        let turn = self.tensor_cores.as_ref().map(|turnstile| turnstile.take(var(true)));
-        let products = start();
-        turn.into_iter().for_each(Turn::pass);
-        products
+        self.share(&Accumulator::zeros(QUERIES).round(self.cta.structure.half));
     }
 
     fn share(&self, ds: &Fragments) {
@@ -187,7 +171,7 @@ impl Consumer<'_> {
             let chunks = cta.outbox.query_chunks();
             let (last, earlier) = chunks.split_last().expect("heads have columns");
             earlier.iter().for_each(|columns| pack(multiply(columns).wait(), columns));
-            let dq = self.in_turn(|| multiply(last)).wait();
+            let dq = multiply(last).wait();
             slot.release();
             pack(dq, last);
         };

@@ -69,7 +69,7 @@ impl Cta<'_> {
             consumer.skip_blocks(key_end, unit.tile_key_end().uniform());
         });
         if let Some(turnstile) = consumer.tensor_cores {
-            turnstile.leave(group.eq(0));
+            turnstile.leave();
         }
         self.output.finish();
     }
