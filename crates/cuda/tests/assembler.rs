@@ -14,7 +14,7 @@ use rayon::prelude::*;
 /// The assembler runs ahead of the exponentials until registers are full, however many there are, and may overshoot by
 /// a few. A tiling that really lacks registers spills a dozen or more.
 const SCHEDULING_SPILL_BYTES: u32 = 32;
-/// Backward has no narrower tiles to fall back on, so tables and dropout are known to spill a little.
+/// Backward has no narrower tiles to fall back on, so with dropout at width 128 it is known to spill twelve registers.
 const UNTUNED_SPILL_BYTES: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,7 +88,7 @@ fn assert_clean(pass: Pass, forms: &[Form], widths: &[[usize; 2]]) {
     let assemblers: Vec<PathBuf> = env::split_paths(&assemblers).collect();
     let cases: Vec<_> = forms.iter().flat_map(|&form| widths.iter().map(move |&widths| (form, widths))).collect();
     let complaints = cases.into_par_iter().flat_map_iter(|(form, widths)| {
-        let is_untuned = pass == Pass::Backward && matches!(form, Form::MaskAndBias | Form::Dropout);
+        let is_untuned = pass == Pass::Backward && form == Form::Dropout;
         let spill_bytes = if is_untuned { UNTUNED_SPILL_BYTES } else { SCHEDULING_SPILL_BYTES };
         let mut complaints = Vec::new();
         for (name, ptx) in kernels(&problem(pass, form, widths)) {

@@ -80,7 +80,7 @@ impl Access<'_> {
             (Use::Write, Use::AsyncRead(_)) if !self.clock.has_fenced(earlier.event) => {
                 fault!(MissingFence, "no proxy fence follows the write to shared address {address:#x}")
             }
-            (Use::AsyncWrite(written), Use::AsyncRead(read)) if read != written => {
+            (Use::AsyncWrite(Some(written)), Use::AsyncRead(Some(read))) if read != written => {
                 fault!(
                     WrongSwizzle,
                     "shared address {address:#x} was written with {written:?} and is read with {read:?}"

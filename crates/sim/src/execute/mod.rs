@@ -119,7 +119,8 @@ impl Executor<'_> {
 
             Op::TensorLoad { to, map, ref at, barrier, multicast } => self.tensor_load(to, map, at, barrier, multicast),
             Op::TensorStore { map, ref at, from } => self.tensor_store(map, at, from),
-            Op::TensorPrefetch { map, .. } | Op::TensorMapPrefetch { map } => self.tensor_hint(map),
+            Op::TensorPrefetch { map, ref at } => self.tensor_prefetch(map, at),
+            Op::TensorMapPrefetch { map } => self.tensor_hint(map),
             Op::BulkLoad { to, from, bytes, barrier } => self.bulk_load(to, from, bytes, barrier),
             Op::BulkStore { to, from, bytes, add } => self.bulk_store(to, from, bytes, add),
             Op::BulkCommit => self.bulk_commit(),

@@ -51,20 +51,27 @@ impl Executor<'_> {
         }
     }
 
-    fn transfer(&self, map: Register, at: &[Source], shared: Address, lane: usize) -> Result<Transfer> {
-        self.require_earlier_grids()?;
-        let map = self.tensor_map(map, lane)?;
+    fn corner(&self, at: &[Source], lane: usize) -> Result<Coordinates> {
         let mut corner = Coordinates::default();
         ensure!(at.len() == corner.len(), Invalid, "{} coordinates for a tensor of five axes", at.len());
         for (coordinate, &source) in corner.iter_mut().zip(at) {
             *coordinate = self.read(source)?[lane];
         }
+        Ok(corner)
+    }
+
+    fn transfer(&self, map: Register, at: &[Source], shared: Address, lane: usize) -> Result<Transfer> {
+        self.require_earlier_grids()?;
+        let map = self.tensor_map(map, lane)?;
+        let corner = self.corner(at, lane)?;
         let start = i64::from(corner[0]) * i64::from(map.element_bytes);
         ensure!(
             start % i64::from(CHUNK) == 0,
             Misaligned,
             "the tile's rows start at byte {start}, not a multiple of {CHUNK}"
         );
+        let touches_tensor = rows(&map, corner).any(|row| !row.inside.is_empty());
+        ensure!(touches_tensor, OutOfBounds, "the tile at {corner:?} lies wholly outside its tensor");
         // A swizzle's pattern repeats every eight rows.
         let shared = self.shared_addresses(shared, 8 * map.swizzle as u32)?[lane];
         Ok(Transfer { map, corner, shared })
@@ -72,6 +79,15 @@ impl Executor<'_> {
 
     pub(super) fn tensor_hint(&mut self, map: Register) -> Result {
         self.each_lane(|this, lane| this.tensor_map(map, lane).map(drop))
+    }
+
+    pub(super) fn tensor_prefetch(&mut self, map: Register, at: &[Source]) -> Result {
+        self.each_lane(|this, lane| {
+            let corner = this.corner(at, lane)?;
+            let is_whole = rows(&this.tensor_map(map, lane)?, corner).all(|row| !row.inside.is_empty());
+            ensure!(is_whole, OutOfBounds, "the prefetched tile at {corner:?} has rows outside its tensor");
+            Ok(())
+        })
     }
 
     pub(super) fn tensor_load(

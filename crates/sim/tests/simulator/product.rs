@@ -90,7 +90,7 @@ impl Product {
                     b_slot.release();
                     out_shape.at(&staging).write(zero, &sum.round(self.format));
                     sync_warp();
-                    when(elect(), || {
+                    when(elect() & (first_row + warp * 16).lt(ROWS as i32), || {
                         out_map.store(out_shape.at(&staging), 0, [first_row + warp * 16, block, zero, zero]);
                         commit_stores();
                     });
@@ -286,6 +286,11 @@ fn a_missing_copy_deadlocks() {
 fn a_cta_that_exits_before_its_peer_is_done_with_it() {
     let product = Product { cluster: 2, ..PRODUCT };
     product.assert_omission_reports(|op| *op == Op::SyncCluster, 1, &["unfinished work"]);
+}
+
+#[test]
+fn a_copy_that_misses_its_tensor() {
+    PRODUCT.assert_maps_report(|maps| maps.out.shape[1] = 16, &["out of bounds", "wholly outside"]);
 }
 
 #[test]

@@ -113,13 +113,15 @@ impl Consumer<'_> {
         };
         let is_boundary = cta.scores.is_boundary(place, tile.extent());
         let s = multiply_transposed(half, progress.k, q, QUERIES);
-        let dp = progress.v.map(|v| multiply_transposed(half, v, dout, QUERIES));
+        let start_dp = || progress.v.map(|v| multiply_transposed(half, v, dout, QUERIES));
+        // A score expression's loads need dP's registers first.
+        let early_dp = cta.structure.score.is_none().then(start_dp);
 
         let s = s.wait();
         cta.scores.evaluate_transposed(&s, place);
         when(is_boundary, || place.hide(&s, tile.extent()));
         let weights = summary.weights(&s, cta.scores.remaining_scale);
-        let dp = dp.map(Pending::wait);
+        let dp = early_dp.unwrap_or_else(start_dp).map(Pending::wait);
         let (p, dp) = match self.dropout {
             None => (weights.round(half), dp),
             Some(dropout) => {
