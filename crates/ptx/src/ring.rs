@@ -53,6 +53,12 @@ impl Ring {
         Self { data, full: self.full.nth(slot), empty: self.empty.nth(slot), ..self }
     }
 
+    /// The first `count` of the one-slot rings made by [`Ring::several`], taken in turn.
+    pub fn in_turn(self, count: u32) -> Self {
+        assert_eq!(self.slots, 1);
+        Self { slots: count as i32, ..self }
+    }
+
     /// Releases the slot of a ring that has only one, and carries no data, without waiting for it to be filled.
     pub fn signal_free(self) {
         assert_eq!((self.slots, self.slot_bytes), (1, 0));

@@ -4,10 +4,11 @@ pub mod backward;
 pub mod forward;
 
 use rapt_ptx::device::Swizzle;
+use rapt_ptx::ir::Half;
 use rapt_ptx::*;
 
 use super::Structure;
-use super::addressing::Tiles;
+use super::addressing::{Rows, Tiles};
 
 const WARPS_PER_GROUP: u32 = WARPGROUP / WARP;
 /// Tiles that the scheduler may have announced at once.
@@ -19,42 +20,50 @@ struct Feed {
     ring: Ring,
 }
 
-/// A CTA's warpgroups that compute, and the registers of each thread in the first warpgroup.
+/// A CTA's warpgroups: a producer, the consumers, and perhaps an assistant.
 #[derive(Clone, Copy)]
 struct Crew {
     consumers: u32,
+    /// The registers of each of the producer's threads, and of the assistant's.
     producer_registers: u32,
+    assistant_registers: Option<u32>,
 }
 
 impl Crew {
     fn threads(self) -> u32 {
-        (1 + self.consumers) * WARPGROUP
+        (1 + self.consumers + u32::from(self.assistant_registers.is_some())) * WARPGROUP
     }
 
-    /// What a computing thread has once the warpgroups have traded. A lone consumer has the most there is without.
+    /// What a consumer's thread has once the warpgroups have traded. A lone consumer has the most there is without.
     fn consumer_registers(self) -> u32 {
-        let at_launch = 65536 / self.threads() / 8 * 8;
-        let traded = ((1 + self.consumers) * at_launch - self.producer_registers) / self.consumers / 8 * 8;
-        traded.min(255)
+        let all = 65536 / self.threads() / 8 * 8 * self.threads() / WARPGROUP;
+        let left = all - self.producer_registers - self.assistant_registers.unwrap_or(0);
+        (left / self.consumers / 8 * 8).min(255)
     }
 
     /// Starts a CTA, and gives each warp its job and its index among the warps that have that job.
-    fn assign_roles(self, shared: &SharedMemory, produce: impl FnOnce(I32), consume: impl FnOnce(I32)) {
+    fn assign_roles(self, shared: &SharedMemory, [produce, consume, assist]: [&dyn Fn(I32); 3]) {
         let (warp, trades) = (warp_index(), self.consumers > 1);
+        let [first_consumer, first_assistant] = [1, 1 + self.consumers].map(|groups| (groups * WARPS_PER_GROUP) as i32);
         admit_later_grids();
         when(thread_index().eq(0), || shared.initialise_barriers());
         sync_cta(self.threads());
-        branch(
-            warp.lt(WARPS_PER_GROUP as i32),
-            || {
-                trades.then(|| shrink_registers(self.producer_registers));
-                produce(warp);
-            },
-            || {
-                trades.then(|| grow_registers(self.consumer_registers()));
-                consume(warp - WARPS_PER_GROUP as i32);
-            },
-        );
+        let produce = || {
+            trades.then(|| shrink_registers(self.producer_registers));
+            produce(warp);
+        };
+        let consume = || {
+            trades.then(|| grow_registers(self.consumer_registers()));
+            consume(warp - first_consumer);
+        };
+        let compute = || match self.assistant_registers {
+            None => consume(),
+            Some(registers) => branch(warp.lt(first_assistant), consume, || {
+                shrink_registers(registers);
+                assist(warp - first_assistant);
+            }),
+        };
+        branch(warp.lt(first_consumer), produce, compute);
     }
 }
 
@@ -73,4 +82,31 @@ pub fn best_swizzle(structure: &Structure) -> Swizzle {
 /// A computing warp's warpgroup, and the first of its 16 rows in that group's 64.
 fn seat(warp: I32) -> (I32, I32) {
     (warp >> WARPS_PER_GROUP.ilog2() as i32, (warp & (WARPS_PER_GROUP as i32 - 1)) * 16)
+}
+
+/// Stores some columns of a warp's 16 rows through its own `buffer`. Each part has its tensor and first column.
+///
+/// The warp must call [`await_store_sources`] before it ends.
+fn store_through(buffer: Shared, half: Half, parts: &[(&Tiles, u32, Accumulator)], rows: Rows, first_row: I32) {
+    let mut offset = 0;
+    let places = parts.iter().map(|(tiles, _, part)| {
+        offset += tiles.shape.bytes();
+        (
+            buffer.plus((offset - tiles.shape.bytes()) as i32),
+            TileShape { columns: part.columns(), ..tiles.shape },
+            part.round(half),
+        )
+    });
+    let places: Vec<_> = places.collect();
+    await_store_sources();
+    sync_warp();
+    places.iter().for_each(|(start, shape, rounded)| shape.at(start).write_unpublished(var(0), rounded));
+    publish_shared();
+    sync_warp();
+    when(elect(), || {
+        for ((tiles, column, _), (start, shape, _)) in parts.iter().zip(&places) {
+            tiles.store(shape.at(start), rows, first_row, *column);
+        }
+        commit_stores();
+    });
 }

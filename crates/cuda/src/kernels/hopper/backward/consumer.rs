@@ -1,6 +1,4 @@
-//! The warpgroups that compute. Each has 64 of the tile's keys, and they alternate at dQ.
-
-use std::ops::Range;
+//! The warpgroups that compute. Each has 64 of the tile's keys, and without an assistant they alternate at dQ.
 
 use rapt_ptx::*;
 
@@ -20,7 +18,6 @@ struct Consumer<'a> {
     units: Receiver,
     ds: Option<(Sender, Receiver)>,
     rota: Rota,
-
     packer: Packer<'a>,
     dropout: Option<Seeded>,
     /// The first of the warpgroup's keys in its tile, and of the warp's.
@@ -49,8 +46,7 @@ impl Cta<'_> {
             units: self.q.ring.receiver(),
             ds: self.ds.map(|ring| (ring.sender(), ring.receiver())),
             rota: Rota::new(group, sweep.consumers),
-
-            packer: self.outbox.packer(group, row),
+            packer: self.outbox.packer(self.outbox.ring.nth(group), row),
             dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
             group_row: group * UNIT_ROWS,
             warp_row: group * UNIT_ROWS + row,
@@ -94,6 +90,7 @@ impl Cta<'_> {
                 scaled.into_iter().filter_map(|(sums, factor)| sums.inspect(|sums| sums.scale_rows([factor; 2])));
             consumer.packer.pack_keys(gradients, tile, consumer.group_row);
         });
+        await_store_sources();
     }
 }
 
@@ -149,7 +146,6 @@ impl Consumer<'_> {
     /// Goes through a step whose queries see none of the warpgroup's keys.
     fn sit_out_step(&self) {
         self.units.wait().release();
-
         self.share(&Accumulator::zeros(QUERIES).round(self.cta.structure.half));
     }
 
@@ -163,20 +159,8 @@ impl Consumer<'_> {
 
     /// Computes the tile's share of dQ for the step before `index`, if there is one and it is this warpgroup's job.
     fn finish_step_before(&self, tile: KeyTile, index: I32, k: SharedTile) {
-        let (cta, Some((_, receiver))) = (self.cta, &self.ds) else { return };
-        let finish = || {
-            let (slot, step) = (receiver.wait(), tile.step(index - 1));
-            let ds = cta.shapes.ds.at(slot.data());
-            let multiply = |columns: &Range<u32>| multiply_turned(cta.structure.half, ds, k.columns(columns.clone()));
-            let pack =
-                |dq, columns: &Range<u32>| self.packer.pack_queries(&dq, columns.start, tile, step, cta.scores.scale);
-            let chunks = cta.outbox.query_chunks();
-            let (last, earlier) = chunks.split_last().expect("heads have columns");
-            earlier.iter().for_each(|columns| pack(multiply(columns).wait(), columns));
-            let dq = multiply(last).wait();
-            slot.release();
-            pack(dq, last);
-        };
+        let Some((_, receiver)) = self.ds.as_ref().filter(|_| !self.cta.sweep.has_assistant) else { return };
+        let finish = || self.cta.compute_dq(tile, index - 1, receiver.wait(), k, &self.packer);
         when(index.gt(0), || branch(self.rota.is_mine(), finish, || receiver.skip()));
     }
 }

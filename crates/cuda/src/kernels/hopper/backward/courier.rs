@@ -18,7 +18,7 @@ use crate::kernels::schedule::UNIT_ROWS;
 /// The bytes of one column of a warp's float32 rows.
 const COLUMN_BYTES: u32 = 16 * 4;
 
-/// The thread that empties one consumer's outbox.
+/// The thread that empties one outbox.
 struct Courier<'a> {
     cta: &'a Cta<'a>,
     sender: Sender,
@@ -48,8 +48,7 @@ impl Cta<'_> {
                     });
                 });
             }
-            let panels: Vec<_> =
-                outbox.by_keys.iter().flat_map(|gradient| gradient.panels(0..gradient.columns)).collect();
+            let panels = if outbox.staging.is_some() { Vec::new() } else { outbox.key_panels() };
             for panels in panels.chunks(outbox.panels as usize) {
                 courier.offer();
                 courier.dispatch(|slot| {

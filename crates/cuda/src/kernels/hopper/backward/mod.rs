@@ -5,6 +5,7 @@
 
 mod consumer;
 mod courier;
+mod dq;
 mod gradient;
 mod loaders;
 mod outbox;
@@ -64,7 +65,7 @@ pub fn generate(structure: &Structure, sweep: Sweep, index: usize) -> Program<Ca
             let copy = || branch(warp.eq(1), || cta.load_units(), || cta.send(warp - 2));
             branch(warp.eq(0), || cta.schedule(), || when(elect() & warp.lt(2 + sweep.consumers as i32), copy));
         };
-        crew.assign_roles(shared, produce, |warp| cta.consume(warp));
+        crew.assign_roles(shared, [&produce, &|warp| cta.consume(warp), &|warp| cta.assist(warp)]);
     })
 }
 
@@ -77,9 +78,10 @@ impl<'a> Cta<'a> {
         index: usize,
     ) -> Self {
         let (shapes, warps) = (sweep.shapes(structure), sweep.consumers * WARPS_PER_GROUP);
+        let all_warps = warps + WARPS_PER_GROUP * u32::from(sweep.has_assistant);
         let mut feed = |operand, shape: TileShape, slots, bytes| Feed {
             tiles: Tiles::declare(parameters, operand, shape),
-            ring: Ring::new(shared, slots, bytes, warps),
+            ring: Ring::new(shared, slots, bytes, if operand == Operand::K { all_warps } else { warps }),
         };
         Self {
             k: feed(Operand::K, shapes.k, 1, shapes.k.bytes()),
@@ -92,7 +94,7 @@ impl<'a> Cta<'a> {
             ds: sweep.dq.then(|| Ring::written_by(warps, shared, Sweep::DS_SLOTS, shapes.ds.bytes(), WARPS_PER_GROUP)),
             outbox: Outbox::declare(parameters, shared, structure, sweep),
             patience: parameters.scalar(|call| if call.problem().deterministic { i32::MAX } else { 1 }),
-            scheduler: Scheduler::declare(parameters, shared, structure, sweep, index, warps + 1 + sweep.consumers),
+            scheduler: Scheduler::declare(parameters, shared, structure, sweep, index, all_warps + 1 + sweep.consumers),
             scores: Scores::declare(parameters, structure),
             dbias: sweep.dbias.then(|| Captured::declare(parameters, structure, Operand::DBias)),
             dropout: Dropout::declare(parameters, structure),

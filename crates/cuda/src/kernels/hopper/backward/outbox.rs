@@ -1,4 +1,4 @@
-//! How gradients leave a CTA. Each consumer packs them into its own outbox, and its courier sends them.
+//! How gradients leave a CTA. There is an outbox for each consumer, whose courier sends what is packed into it.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use super::Sweep;
 use super::gradient::Gradient;
 use super::tiles::{KeyTile, Step};
 use crate::kernels::addressing::{Rows, Tiles};
-use crate::kernels::hopper::WARPS_PER_GROUP;
+use crate::kernels::hopper::{WARPS_PER_GROUP, store_through};
 use crate::kernels::{Call, Structure};
 
 /// More columns of dQ at once would not fit in registers.
@@ -19,12 +19,14 @@ const WIDEST_CHUNK: u32 = 128;
 pub struct Outbox {
     /// The first consumer's. The courier "fills" its one slot by emptying it, or by fetching sums into it.
     pub ring: Ring,
+    /// As much room again, through which consumers store dK and dV, if an assistant has the outboxes.
+    pub staging: Option<Shared>,
     half: Half,
     panel: TileShape,
     pub panels: u32,
     pub dq: Option<Gradient>,
     /// dK and dV, of those that are wanted.
-    pub by_keys: Vec<Gradient>,
+    by_keys: Vec<Gradient>,
 }
 
 /// Deals out a CTA's steps to its consumers, from the first on.
@@ -62,6 +64,7 @@ impl Outbox {
         let bytes = WARPS_PER_GROUP * sweep.outbox_panels * shapes.panel.bytes();
         Self {
             ring: Ring::several(shared, sweep.consumers, 1, bytes, WARPS_PER_GROUP),
+            staging: sweep.has_assistant.then(|| shared.reserve(sweep.consumers * bytes)),
             half: structure.half,
             panel: shapes.panel,
             panels: sweep.outbox_panels,
@@ -70,9 +73,9 @@ impl Outbox {
         }
     }
 
-    /// The side of the warp whose rows in `consumer` start at `warp_row`.
-    pub fn packer(&self, consumer: I32, warp_row: I32) -> Packer<'_> {
-        Packer { outbox: self, slots: self.ring.nth(consumer).receiver(), warp_row }
+    /// The side of the warp that packs the rows from `warp_row` into each slot of `ring`.
+    pub fn packer(&self, ring: Ring, warp_row: I32) -> Packer<'_> {
+        Packer { outbox: self, slots: ring.receiver(), warp_row }
     }
 
     /// The columns of dQ that go at once.
@@ -80,6 +83,11 @@ impl Outbox {
         let (columns, width) =
             (self.dq.as_ref().map_or(0, |dq| dq.columns), (self.panels / 2 * self.panel.columns).min(WIDEST_CHUNK));
         (0..columns).step_by(width as usize).map(|first| first..columns.min(first + width)).collect()
+    }
+
+    /// The panels of dK and dV that are not written directly.
+    pub fn key_panels(&self) -> Vec<(&Tiles, u32)> {
+        self.by_keys.iter().flat_map(|gradient| gradient.panels(0..gradient.columns)).collect()
     }
 
     fn warp_bytes(&self) -> i32 {
@@ -141,7 +149,25 @@ impl Packer<'_> {
         let panels: Vec<_> = gradients
             .flat_map(|(gradient, sums)| gradient.write_or_split(&sums, tile.key_rows(), first_row, 0))
             .collect();
-        panels.chunks(self.outbox.panels as usize).for_each(|panels| self.pack(|part| self.write(part, panels)));
+        let Some(staging) = self.outbox.staging else {
+            return panels
+                .chunks(self.outbox.panels as usize)
+                .for_each(|panels| self.pack(|part| self.write(part, panels)));
+        };
+        let (rows, buffer) =
+            (tile.key_rows(), staging.plus((group_row + self.warp_row) * (self.outbox.warp_bytes() / 16)));
+        let parts: Vec<_> = self
+            .outbox
+            .key_panels()
+            .into_iter()
+            .zip(panels)
+            .map(|((tiles, column), panel)| (tiles, column, panel))
+            .collect();
+        when(first_row.lt(rows.count).any_in_warp(), || {
+            for parts in parts.chunks(self.outbox.panels as usize) {
+                store_through(buffer, self.outbox.half, parts, rows, first_row);
+            }
+        });
     }
 
     fn pack(&self, write: impl FnOnce(Shared)) {

@@ -18,6 +18,9 @@ pub struct Sweep {
     pub dbias: bool,
     /// Warpgroups that compute, 64 keys each: 1 or 2.
     pub consumers: u32,
+    /// Whether a third warpgroup computes dQ, so that the consumers never stop for it. They then store dK and dV
+    /// themselves.
+    pub has_assistant: bool,
     /// Units of queries that shared memory holds.
     pub stages: u32,
 
@@ -52,7 +55,7 @@ impl Sweep {
             self.stages * (q.bytes() + dout.bytes()),
             self.stages * summary::BYTES,
             Self::DS_SLOTS * ds.bytes() * u32::from(self.dq),
-            self.consumers * WARPS_PER_GROUP * self.outbox_panels * panel.bytes(),
+            self.consumers * WARPS_PER_GROUP * self.outbox_panels * panel.bytes() * (1 + u32::from(self.has_assistant)),
         ])
     }
 
@@ -65,7 +68,9 @@ impl Sweep {
     pub(super) fn crew(self, structure: &Structure) -> Crew {
         let columns = u32::from(self.dk) * structure.qk_width + u32::from(self.dv) * structure.v_width;
         let is_tight = columns > if structure.score.is_some() { 128 } else { 192 };
-        Crew { consumers: self.consumers, producer_registers: if is_tight { 24 } else { 40 } }
+        let (producer_registers, assistant_registers) =
+            if self.has_assistant { (24, Some(88)) } else { (if is_tight { 24 } else { 40 }, None) };
+        Crew { consumers: self.consumers, producer_registers, assistant_registers }
     }
 
     /// Whether the gradients of the scores are needed.

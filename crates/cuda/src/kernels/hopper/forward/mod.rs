@@ -39,7 +39,7 @@ pub fn generate(structure: &Structure, tiling: Tiling) -> Program<Call> {
     record("rapt_forward", tiling.crew().threads(), 1, |parameters, shared| {
         let cta = Cta::declare(parameters, shared, structure, tiling);
         let produce = |warp: I32| branch(warp.eq(0), || cta.scheduler.run(), || when(elect(), || cta.load(warp - 1)));
-        tiling.crew().assign_roles(shared, produce, |warp| cta.consume(warp));
+        tiling.crew().assign_roles(shared, [&produce, &|warp| cta.consume(warp), &|_| {}]);
     })
 }
 

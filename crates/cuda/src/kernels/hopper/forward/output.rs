@@ -5,6 +5,7 @@ use rapt_ptx::ir::Half;
 use rapt_ptx::*;
 
 use crate::kernels::addressing::{ElementRow, Elements, Rows, Tiles};
+use crate::kernels::hopper::store_through;
 use crate::kernels::schedule::Unit;
 use crate::kernels::softmax::Totals;
 use crate::kernels::{Call, Structure, dropout};
@@ -86,16 +87,7 @@ impl Output {
                 Destination::Staged { tiles, buffers } => {
                     let buffer = buffers.plus(warp * tiles.shape.bytes() as i32);
                     for (index, part) in (0..).zip(out.split(tiles.shape.columns)) {
-                        let tile = TileShape { columns: part.columns(), ..tiles.shape }.at(&buffer);
-                        let rounded = part.round(self.half);
-                        await_store_sources();
-                        sync_warp();
-                        tile.write(var(0), &rounded);
-                        sync_warp();
-                        when(elect(), || {
-                            tiles.store(tile, rows, first, index * tiles.shape.columns);
-                            commit_stores();
-                        });
+                        store_through(buffer, self.half, &[(tiles, index * tiles.shape.columns, part)], rows, first);
                     }
                 }
                 Destination::Direct { elements, is_single, paired } => {

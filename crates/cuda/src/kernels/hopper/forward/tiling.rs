@@ -65,7 +65,11 @@ impl Tiling {
     }
 
     pub(super) fn crew(self) -> Crew {
-        Crew { consumers: self.consumers, producer_registers: if self.consumers == 2 { 24 } else { 32 } }
+        Crew {
+            consumers: self.consumers,
+            producer_registers: if self.consumers == 2 { 24 } else { 32 },
+            assistant_registers: None,
+        }
     }
 
     pub(super) fn shapes(self, structure: &Structure) -> Shapes {
