@@ -100,8 +100,7 @@ def _refuse_unmasked_window(window: int | tuple[int, int] | None, keys: int) -> 
 
 def _operands(*tensors: Tensor) -> list[Tensor]:
     """Follows sdpa, which broadcasts the batch, and puts tokens before heads."""
-    q, k, v = (tensor.transpose(1, 2) for tensor in tensors)
-    operands = [q, k, v]
+    q, k, _ = operands = [tensor.transpose(1, 2) for tensor in tensors]
     if q.shape[0] != k.shape[0]:
         operands = [tensor.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for tensor in operands]
     return operands

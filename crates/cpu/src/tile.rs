@@ -1,8 +1,9 @@
 //! Query rows that go through a kernel together.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use bytemuck::Pod;
+use rapt_core::Problem;
 
 use crate::sequence::Sequence;
 use crate::tensor::{Matrix, Tensor};
@@ -14,6 +15,22 @@ pub(crate) struct Blocking {
     pub rows: usize,
     /// How many keys are packed at a time.
     pub keys: usize,
+}
+
+impl Blocking {
+    /// As many whole bands of rows, within `bands`, and as many keys as fit in these numbers of floats.
+    pub fn fitting(
+        problem: &Problem,
+        [for_rows, for_keys]: [usize; 2],
+        band_rows: usize,
+        bands: RangeInclusive<usize>,
+    ) -> Self {
+        let width = (problem.qk_width() + problem.v_width()).max(1);
+        Self {
+            rows: (for_rows / width / band_rows).clamp(*bands.start(), *bands.end()) * band_rows,
+            keys: (for_keys / width / 64).clamp(1, 4) * 64,
+        }
+    }
 }
 
 /// Query rows that share a key head. Rows count through `heads`, then through the sequence's queries.
@@ -82,4 +99,10 @@ impl<'a> Tile<'a> {
         let first = self.sequence.keys.start;
         tensor.matrix(self.sequence.index, self.kv_head, first + block.start..first + block.end)
     }
+}
+
+/// `range` in consecutive pieces of `size`, of which the last may be shorter.
+#[inline(always)]
+pub(crate) fn pieces(range: Range<usize>, size: usize) -> impl DoubleEndedIterator<Item = Range<usize>> + Clone {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }

@@ -31,6 +31,13 @@ pub enum Swizzle {
     B128 = 128,
 }
 
+impl Swizzle {
+    /// The 16-bit elements in a row.
+    pub fn columns(self) -> u32 {
+        self as u32 / 2
+    }
+}
+
 /// The arguments of `cuTensorMapEncodeTiled` for a five-dimensional tensor, innermost axis first.
 ///
 /// Loads give zero outside `shape`, and stores skip those elements. Only addresses that a copy touches need be

@@ -21,6 +21,11 @@ pub struct TileShape {
 }
 
 impl TileShape {
+    /// The narrowest shape that holds rows of `width`.
+    pub fn holding(rows: u32, width: u32, swizzle: Swizzle) -> Self {
+        Self { rows, columns: width.next_multiple_of(8), swizzle }
+    }
+
     /// The length of a panel's row.
     pub fn row_bytes(self) -> u32 {
         self.swizzle as u32
@@ -28,7 +33,7 @@ impl TileShape {
 
     /// The columns in a panel.
     pub fn panel_columns(self) -> u32 {
-        self.row_bytes() / 2
+        self.swizzle.columns()
     }
 
     /// The number of panels; the last may be partly unused.

@@ -7,10 +7,9 @@ use half::{bf16, f16};
 use rapt_core::Operand::DBias;
 use rapt_core::{DType, Operands, Problem};
 
-use super::schedule::pieces;
 use crate::sequence::Sequence;
 use crate::tensor::Tensor;
-use crate::tile::{Blocking, Tile};
+use crate::tile::{Blocking, Tile, pieces};
 
 /// How many blocks of keys wide a patch is.
 const PATCH_BLOCKS: usize = 4;

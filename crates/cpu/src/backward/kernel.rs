@@ -10,7 +10,7 @@ use rapt_core::{Dropout, Operand, Operands, Problem};
 
 use super::bias::BiasSums;
 use super::rows::{self, Query};
-use super::schedule::{band_rows, pieces};
+use super::schedule::band_rows;
 use crate::dropout::Dropper;
 use crate::grid::{Grid, Scratch};
 use crate::isa::{Isa, Vector};
@@ -19,7 +19,7 @@ use crate::product::{self, Earlier, Product};
 use crate::score::{self, Scorer};
 use crate::softmax::Softmax;
 use crate::tensor::{Dense, Element, Tensor};
-use crate::tile::{Blocking, Tile};
+use crate::tile::{Blocking, Tile, pieces};
 
 /// The backward pass of one call, for inputs of type `E`.
 pub(super) struct Kernel<'a, I, E> {

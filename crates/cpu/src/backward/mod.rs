@@ -16,11 +16,11 @@ use crate::grid::Scratch;
 use crate::isa::Isa;
 use crate::pool;
 use crate::tensor::{Element, Tensor};
-use crate::tile::{Blocking, Tile};
+use crate::tile::{Blocking, Tile, pieces};
 use bias::BiasSums;
 use kernel::{Kernel, Targets};
 pub(crate) use schedule::blocking;
-use schedule::{Schedule, Task, pieces};
+use schedule::{Schedule, Task};
 
 pub(crate) fn run<I: Isa, E: Element>(
     isa: I,

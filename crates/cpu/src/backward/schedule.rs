@@ -11,7 +11,7 @@ use crate::pool;
 use crate::product::TILE_ROWS;
 use crate::sequence::{self, Run, Sequence};
 use crate::tensor::Tensor;
-use crate::tile::Blocking;
+use crate::tile::{Blocking, pieces};
 
 /// About how many rows go through the products together. It is the depth of those that give dK and dV.
 const BAND_ROWS: usize = 12 * TILE_ROWS;
@@ -24,11 +24,7 @@ const SPLIT_PRODUCTS: usize = 7;
 pub(crate) fn blocking(problem: &Problem) -> Blocking {
     const FLOATS_FOR_ROWS: usize = 1 << 18;
     const FLOATS_FOR_KEYS: usize = 1 << 17;
-    let width = (problem.qk_width() + problem.v_width()).max(1);
-    Blocking {
-        rows: (FLOATS_FOR_ROWS / width / BAND_ROWS).clamp(1, 10) * BAND_ROWS,
-        keys: (FLOATS_FOR_KEYS / width / 64).clamp(1, 4) * 64,
-    }
+    Blocking::fitting(problem, [FLOATS_FOR_ROWS, FLOATS_FOR_KEYS], BAND_ROWS, 1..=10)
 }
 
 /// How many of a tile's rows go in each band. They are evened out, as a thin band costs nearly as much as a full one.
@@ -106,9 +102,4 @@ impl Schedule {
         tasks.extend(Patch::all(problem, blocking).into_iter().map(Task::Bias));
         Ok(Self { sequences, tasks, workers })
     }
-}
-
-/// `range` in consecutive pieces of `size`, of which the last may be shorter.
-pub(super) fn pieces(range: Range<usize>, size: usize) -> impl DoubleEndedIterator<Item = Range<usize>> + Clone {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }

@@ -16,7 +16,7 @@ use crate::product::{self, Earlier, Product};
 use crate::score::{self, Scorer};
 use crate::softmax::{Normaliser, Softmax};
 use crate::tensor::{Dense, Element, Tensor};
-use crate::tile::{Blocking, Tile};
+use crate::tile::{Blocking, Tile, pieces};
 
 /// The forward pass of one call, for inputs of type `E`.
 pub(crate) struct Kernel<'a, I, E> {
@@ -103,7 +103,6 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         self.isa.enter(
             #[inline(always)]
             || {
-                let rows = tile.rows.len();
                 let key_end = tile.key_end();
                 let (mut work, mut progress) = self.allot(tile, self.block_keys.min(key_end), scratch);
                 self.load_queries(tile, &mut work.queries);
@@ -112,8 +111,8 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
                 for block in blocks * split / splits..blocks * (split + 1) / splits {
                     let keys = block * self.block_keys..key_end.min((block + 1) * self.block_keys);
                     let block = self.load_block(tile, keys, &mut work);
-                    for top in (0..rows).step_by(BAND_ROWS) {
-                        self.attend_band(tile, top..rows.min(top + BAND_ROWS), &block, &mut work, &mut progress);
+                    for band in pieces(0..tile.rows.len(), BAND_ROWS) {
+                        self.attend_band(tile, band, &block, &mut work, &mut progress);
                     }
                 }
                 progress

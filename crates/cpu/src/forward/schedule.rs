@@ -23,11 +23,7 @@ pub(crate) const FEW_ROWS: usize = 8;
 pub(crate) fn blocking(problem: &Problem) -> Blocking {
     const FLOATS_FOR_ROWS: usize = 1 << 16;
     const FLOATS_FOR_KEYS: usize = 1 << 15;
-    let width = (problem.qk_width() + problem.v_width()).max(1);
-    Blocking {
-        rows: (FLOATS_FOR_ROWS / width / BAND_ROWS).clamp(4, 48) * BAND_ROWS,
-        keys: (FLOATS_FOR_KEYS / width / 64).clamp(1, 4) * 64,
-    }
+    Blocking::fitting(problem, [FLOATS_FOR_ROWS, FLOATS_FOR_KEYS], BAND_ROWS, 4..=48)
 }
 
 /// Whether a typical sequence has only [`FEW_ROWS`] for each key head, as when decoding.

@@ -101,7 +101,6 @@ fn tiling(word: &str) -> Result<Tiling> {
         takes_turns: word.contains('t'),
         overlap: word.contains('o'),
         staged_panels: number('p', 16)?,
-
         swizzle: match number('z', 128)? {
             32 => Swizzle::B32,
             64 => Swizzle::B64,

@@ -74,6 +74,11 @@ impl Elements {
         ElementRow { start, stride: self.strides[3] }
     }
 
+    /// The row of a token, counted from the first of `rows`.
+    pub fn token(&self, rows: Rows, token: I32) -> ElementRow {
+        self.row(rows.entry, rows.head, rows.start + token)
+    }
+
     /// A row of the transposed matrix.
     pub fn column(&self, entry: I32, head: I32, column: I32) -> ElementRow {
         ElementRow { start: self.row(entry, head, var(0)).at(column), stride: self.strides[2] }

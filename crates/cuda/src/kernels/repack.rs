@@ -1,7 +1,6 @@
 //! The kernel that copies between a tensor which the copy engine cannot reach, and aligned, contiguous rows.
 
 use rapt_core::{DType, Operand};
-
 use rapt_ptx::*;
 
 use super::Call;

@@ -1,7 +1,6 @@
 //! What happens to a block of `q·k` before the softmax: the score expression, and hiding keys by position.
 
 use rapt_core::{DType, Operand, Operands, ScoreOp, ScoreProgram, Visibility};
-
 use rapt_ptx::*;
 
 use super::addressing::{ElementRow, Elements};

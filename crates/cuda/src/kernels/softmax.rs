@@ -58,7 +58,6 @@ pub struct Softmax {
     quick_offset: [F32; 2],
     /// The thread's share of the sum of weights.
     sum: [F32; 2],
-
     /// Above this, the thread's share of a block may hold a dominant weight.
     alarm: [F32; 2],
 }
@@ -136,7 +135,6 @@ impl Softmax {
             max: scores.reduce_rows(F32::max).map(quad_max),
             quick_offset: fresh(),
             sum: fresh(),
-
             alarm: fresh(),
         };
         softmax.exponentiate_with_care(scores, weights, softmax.sum);

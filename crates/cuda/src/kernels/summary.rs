@@ -4,7 +4,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use rapt_core::{DType, Operand, Operands, Problem, Span, Storage};
+use rapt_core::{Operand, Operands, Problem, Span, Storage};
 use rapt_ptx::*;
 
 use super::addressing::{ElementRow, Elements, Rows};
@@ -162,7 +162,7 @@ pub fn generate(structure: &Structure) -> Program<Call> {
             let rows = Rows::of(structure.queries, sequence, head, span);
             let fields @ [reference, offset, delta] = [0.0, f32::NEG_INFINITY, 0.0].map(var);
             when(query.cast::<u32>().lt(rows.count.cast::<u32>()), || {
-                let row = tensors.map(|_, tensor| tensor.row(rows.entry, head, rows.start + query));
+                let row = tensors.map(|_, tensor| tensor.token(rows, query));
                 let (found, log_sum) = statistics(structure, &row);
                 let share = share_of_delta(structure, &row);
                 when(!log_sum.eq(f32::NEG_INFINITY), || {
@@ -217,7 +217,7 @@ fn share_of_delta(structure: &Structure, row: &Operands<ElementRow>) -> F32 {
             sum.set(column.lt(width).select(pairs.fold(sum, |sum, (a, b)| a.mul_add(b, sum)), sum));
         }
     } else {
-        let dtypes: [DType; 2] = [Operand::Out, Operand::Q].map(|operand| structure.dtypes[operand]);
+        let dtypes = [Operand::Out, Operand::DOut].map(|operand| structure.working_dtype(operand));
         for_each(quarter, width, 4, |column| {
             sum.set(out.read(column, dtypes[0]).mul_add(dout.read(column, dtypes[1]), sum))
         });

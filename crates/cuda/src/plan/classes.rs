@@ -74,8 +74,7 @@ impl Family {
             q_slots,
             takes_turns: self.consumers > 1,
             overlap: self.overlap,
-            staged_panels: can_stage * staged_columns.min(whole).div_ceil(swizzle as u32 / 2),
-
+            staged_panels: can_stage * staged_columns.min(whole).div_ceil(swizzle.columns()),
             swizzle,
         })
     }

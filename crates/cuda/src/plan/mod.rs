@@ -39,21 +39,20 @@ impl Plan {
         let forward = |tiling| {
             vec![(Kind::Forward(structure.clone(), tiling), Grid::forward(problem, &structure, tiling, device))]
         };
-        let mut has_sums = false;
         let attention = match (problem.pass, forced) {
             (Pass::Forward, None) => forward(cost::cheapest(classes::of(&structure), problem, &structure, device)),
             (Pass::Forward, Some(tiling)) if tiling.fits(&structure) => forward(tiling),
             (_, Some(tiling)) => return Err(Error::Unsupported(format!("{tiling:?} does not fit this problem"))),
             (Pass::Backward, None) => {
                 let sweeps = sweeps::of(&structure).into_iter().enumerate().map(|(index, sweep)| {
-                    has_sums |= sweep.dq && problem.key_slots() > sweep.tile_keys() as usize;
                     (Kind::Backward(structure.clone(), sweep, index), Grid::backward(problem, sweep, device))
                 });
                 sweeps.collect()
             }
         };
-        let workspace =
-            Workspace::new(problem, &structure, attention.iter().any(|(_, grid)| grid.needs_counter), has_sums)?;
+        let needs_counter = attention.iter().any(|(_, grid)| grid.needs_counter);
+        let has_sums = attention.iter().any(|(kind, _)| matches!(kind, Kind::Backward(_, sweep, _) if sweep.dq && problem.key_slots() > sweep.tile_keys() as usize));
+        let workspace = Workspace::new(problem, &structure, needs_counter, has_sums)?;
         Ok(Self { problem: problem.clone(), structure, attention, workspace, multiprocessors: device.multiprocessors })
     }
 

@@ -8,11 +8,11 @@ use crate::kernels::hopper::best_swizzle;
 
 /// The registers that a consumer has for dK, dV, keys and values, beside those for a step's scores.
 const REGISTERS: u32 = 128;
+/// What a score expression's loads, or dropout's draws, need of those.
+const EXTRA_WORK_REGISTERS: u32 = 32;
 /// The widest head whose sums leave registers for an assistant, and what that takes from each consumer.
 const WIDEST_ASSISTED: u32 = 96;
 const ASSISTANT_REGISTERS: u32 = 32;
-/// What a score expression's loads, or dropout's draws, need of those.
-const EXTRA_WORK_REGISTERS: u32 = 32;
 
 /// One sweep or, if dK and dV do not fit together, a second that computes the weights again for dV.
 pub fn of(structure: &Structure) -> Vec<Sweep> {
@@ -38,7 +38,7 @@ fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4]) -> Sweep {
     let widths = [structure.qk_width.max(structure.v_width), 128, 64];
     let shapes = [2, 1].into_iter().flat_map(|consumers| widths.map(|width| (consumers, width.min(widths[0]))));
     let mut sweeps = shapes.flat_map(|(consumers, width)| {
-        let outbox_panels = 2 * width.div_ceil(swizzle as u32 / 2);
+        let outbox_panels = 2 * width.div_ceil(swizzle.columns());
         [3, 2].map(|stages| Sweep {
             dq,
             dk,

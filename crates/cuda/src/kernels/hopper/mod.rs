@@ -90,12 +90,9 @@ fn seat(warp: I32) -> (I32, I32) {
 fn store_through(buffer: Shared, half: Half, parts: &[(&Tiles, u32, Accumulator)], rows: Rows, first_row: I32) {
     let mut offset = 0;
     let places = parts.iter().map(|(tiles, _, part)| {
+        let start = buffer.plus(offset as i32);
         offset += tiles.shape.bytes();
-        (
-            buffer.plus((offset - tiles.shape.bytes()) as i32),
-            TileShape { columns: part.columns(), ..tiles.shape },
-            part.round(half),
-        )
+        (start, TileShape { columns: part.columns(), ..tiles.shape }, part.round(half))
     });
     let places: Vec<_> = places.collect();
     await_store_sources();

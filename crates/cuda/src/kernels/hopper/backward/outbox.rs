@@ -94,6 +94,11 @@ impl Outbox {
         (self.panels * self.panel.bytes()) as i32
     }
 
+    /// The part of `buffer` that belongs to the warp whose rows start at `warp_row`.
+    fn part_at(&self, buffer: Shared, warp_row: I32) -> Shared {
+        buffer.plus(warp_row * (self.warp_bytes() / 16))
+    }
+
     /// Where each of a warp's panels starts.
     fn places(&self, part: Shared) -> impl Iterator<Item = Shared> {
         (0..).step_by(self.panel.bytes() as usize).map(move |offset| part.plus(offset))
@@ -154,8 +159,7 @@ impl Packer<'_> {
                 .chunks(self.outbox.panels as usize)
                 .for_each(|panels| self.pack(|part| self.write(part, panels)));
         };
-        let (rows, buffer) =
-            (tile.key_rows(), staging.plus((group_row + self.warp_row) * (self.outbox.warp_bytes() / 16)));
+        let (rows, buffer) = (tile.key_rows(), self.outbox.part_at(staging, group_row + self.warp_row));
         let parts: Vec<_> = self
             .outbox
             .key_panels()
@@ -172,7 +176,7 @@ impl Packer<'_> {
 
     fn pack(&self, write: impl FnOnce(Shared)) {
         let slot = self.slots.wait();
-        write(slot.data().plus(self.warp_row * (self.outbox.warp_bytes() / 16)));
+        write(self.outbox.part_at(*slot.data(), self.warp_row));
         sync_warp();
         slot.release();
     }

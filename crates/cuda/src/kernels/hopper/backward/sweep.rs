@@ -23,7 +23,6 @@ pub struct Sweep {
     pub has_assistant: bool,
     /// Units of queries that shared memory holds.
     pub stages: u32,
-
     /// Panels of 16 rows in each warp's part of an outbox; an even number.
     pub outbox_panels: u32,
     /// Whether a consumer keeps its keys, and its values, in registers, which spares shared memory's bandwidth.
@@ -79,7 +78,7 @@ impl Sweep {
     }
 
     pub(super) fn shapes(self, structure: &Structure) -> Shapes {
-        let shape = |rows, width: u32| TileShape { rows, columns: width.next_multiple_of(8), swizzle: self.swizzle };
+        let shape = |rows, width| TileShape::holding(rows, width, self.swizzle);
         let unit = UNIT_ROWS as u32;
         Shapes {
             q: shape(unit, structure.qk_width),
@@ -87,7 +86,7 @@ impl Sweep {
             k: shape(self.tile_keys(), structure.qk_width),
             v: shape(self.tile_keys(), structure.v_width),
             ds: TileShape { rows: self.tile_keys(), columns: unit, swizzle: Swizzle::B128 },
-            panel: shape(unit / WARPS_PER_GROUP, self.swizzle as u32 / 2),
+            panel: shape(unit / WARPS_PER_GROUP, self.swizzle.columns()),
         }
     }
 }

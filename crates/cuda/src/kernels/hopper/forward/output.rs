@@ -82,7 +82,6 @@ impl Output {
             });
             out.scale_rows(totals.factors.map(|factor| self.gain.map_or(factor, |gain| factor * gain)));
 
-            let row_of = |elements: &Elements, query: I32| elements.row(rows.entry, rows.head, rows.start + query);
             match &self.out {
                 Destination::Staged { tiles, buffers } => {
                     let buffer = buffers.plus(warp * tiles.shape.bytes() as i32);
@@ -93,7 +92,7 @@ impl Output {
                 Destination::Direct { elements, is_single, paired } => {
                     for (row, query) in queries.into_iter().enumerate() {
                         when(query.lt(rows.count), || {
-                            self.write_row(row_of(elements, query), &out.row(row), *is_single, *paired)
+                            self.write_row(elements.token(rows, query), &out.row(row), *is_single, *paired)
                         });
                     }
                 }
@@ -101,10 +100,10 @@ impl Output {
             let query = Totals::own_row(queries);
             when((lane() & 2).eq(0) & query.lt(rows.count), || {
                 if let Some(lse) = &self.lse {
-                    row_of(lse, query).start.store(totals.lse);
+                    lse.token(rows, query).start.store(totals.lse);
                 }
                 if let Some(stats) = &self.stats {
-                    let stats = row_of(stats, query);
+                    let stats = stats.token(rows, query);
                     stats.start.store(totals.reference);
                     stats.at(var(1)).store(totals.log_sum);
                 }

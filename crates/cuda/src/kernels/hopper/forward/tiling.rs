@@ -28,7 +28,6 @@ pub struct Tiling {
     pub overlap: bool,
     /// Panels of output that pass through shared memory at a time; with 0, it goes straight from registers.
     pub staged_panels: u32,
-
     /// The layout of tiles in shared memory. Narrower ones waste less of it on odd widths.
     pub swizzle: Swizzle,
 }
@@ -73,14 +72,14 @@ impl Tiling {
     }
 
     pub(super) fn shapes(self, structure: &Structure) -> Shapes {
-        let shape = |rows, width: u32| TileShape { rows, columns: width.next_multiple_of(8), swizzle: self.swizzle };
+        let shape = |rows, width| TileShape::holding(rows, width, self.swizzle);
         Shapes {
             q: shape(UNIT_ROWS as u32, structure.qk_width),
             k: shape(self.block_keys, structure.qk_width),
             v: shape(self.block_keys, structure.v_width),
             out: shape(
                 UNIT_ROWS as u32 / WARPS_PER_GROUP,
-                structure.v_width.min(self.staged_panels * self.swizzle as u32 / 2),
+                structure.v_width.min(self.staged_panels * self.swizzle.columns()),
             ),
         }
     }
