@@ -5,7 +5,7 @@ use rapt_ptx::device::Properties;
 
 use crate::Tiling;
 use crate::kernels::Structure;
-use crate::kernels::hopper::backward::Sweep;
+
 use crate::kernels::schedule::{Pairing, UNIT_ROWS};
 
 /// The sizes that a kernel's scheduler works from.
@@ -74,25 +74,10 @@ impl Grid {
         }
         grid
     }
-
-    pub fn backward(problem: &Problem, sweep: Sweep, device: &Properties) -> Self {
-        let ctas = most_key_tiles(problem, sweep.tile_keys()).min(device.multiprocessors.into()) as u32;
-        // A tile should start about two steps after the one before it: enough not to wait for it, and few enough to find
-        // its queries and sums in the cache. Causal tiles average half the steps.
-        let rounds = 1 + usize::from(problem.visibility.causal);
-        let interleaved_tiles = (rounds * ctas as usize / problem.group().max(1)) as i32;
-        Self { ctas, long_sequence: long_sequence(problem), interleaved_tiles, needs_counter: true, ..Self::default() }
-    }
-}
-
-/// The most tiles of this many keys that a problem can have, whatever its lengths.
-pub fn most_key_tiles(problem: &Problem, tile_keys: u32) -> u128 {
-    let (batch, tiles) = (problem.batch as u128, problem.key_slots().div_ceil(tile_keys as usize) as u128);
-    problem.kv_heads() as u128 * if problem.keys.storage == Storage::Batched { batch * tiles } else { batch + tiles }
 }
 
 /// Packed sequences reach far above their mean; padded ones only lie below their slots.
-fn long_sequence(problem: &Problem) -> i32 {
+pub fn long_sequence(problem: &Problem) -> i32 {
     let (_, keys) = typical_lengths(problem);
     (if problem.keys.storage == Storage::Batched { keys / 2 } else { (2 * keys).min(Problem::MAX_AXIS) }) as i32
 }

@@ -1,5 +1,6 @@
 //! Decides how a problem runs: its tiling, its grid and its scratch.
 
+mod backward;
 mod classes;
 mod cost;
 mod grid;
@@ -16,8 +17,7 @@ pub use grid::Grid;
 
 use crate::Tiling;
 use crate::kernels::repack::{self, Repack};
-use crate::kernels::schedule::UNIT_ROWS;
-use crate::kernels::{Kind, Structure, summary, zero};
+use crate::kernels::{Kind, Structure};
 use workspace::Workspace;
 
 const MAX_WIDTH: usize = 256;
@@ -43,16 +43,10 @@ impl Plan {
             (Pass::Forward, None) => forward(cost::cheapest(classes::of(&structure), problem, &structure, device)),
             (Pass::Forward, Some(tiling)) if tiling.fits(&structure) => forward(tiling),
             (_, Some(tiling)) => return Err(Error::Unsupported(format!("{tiling:?} does not fit this problem"))),
-            (Pass::Backward, None) => {
-                let sweeps = sweeps::of(&structure).into_iter().enumerate().map(|(index, sweep)| {
-                    (Kind::Backward(structure.clone(), sweep, index), Grid::backward(problem, sweep, device))
-                });
-                sweeps.collect()
-            }
+            (Pass::Backward, None) => backward::attention(problem, &structure, device),
         };
         let needs_counter = attention.iter().any(|(_, grid)| grid.needs_counter);
-        let has_sums = attention.iter().any(|(kind, _)| matches!(kind, Kind::Backward(_, sweep, _) if sweep.dq && problem.key_slots() > sweep.tile_keys() as usize));
-        let workspace = Workspace::new(problem, &structure, needs_counter, has_sums)?;
+        let workspace = Workspace::new(problem, &structure, needs_counter, backward::ledger(problem, &attention))?;
         Ok(Self { problem: problem.clone(), structure, attention, workspace, multiprocessors: device.multiprocessors })
     }
 
@@ -64,17 +58,7 @@ impl Plan {
             Pass::Forward if self.attention[0].1.ctas == 0 => return Vec::new(),
             Pass::Forward => launches.extend(self.workspace.has_counters.then_some((Kind::Clear, 1))),
             Pass::Backward if self.attention.is_empty() => return Vec::new(),
-            Pass::Backward => {
-                launches.extend(
-                    zero::gradients(structure)
-                        .next()
-                        .map(|_| (Kind::Zero(structure.clone()), 4 * self.multiprocessors)),
-                );
-                launches.push((
-                    Kind::Summary(structure.clone()),
-                    (summary::slabs(problem) * problem.heads()).max(1) as u32,
-                ));
-            }
+            Pass::Backward => launches.extend(backward::preludes(problem, structure, self.multiprocessors)),
         }
         launches
             .extend(self.attention.iter().map(|(kind, grid)| (kind.clone(), grid.ctas)).filter(|(_, ctas)| *ctas > 0));
@@ -142,37 +126,9 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     }
     let structure = Structure::of(problem, half);
     if problem.pass == Pass::Backward {
-        check_backward(problem, &structure)?;
+        backward::check(problem, &structure)?;
     }
     Ok(structure)
-}
-
-fn check_backward(problem: &Problem, structure: &Structure) -> Result<()> {
-    let rows = |operand: Operand| problem.views[operand].shape[..3].iter().map(|&size| size.max(1) as u128).product();
-    let blocks =
-        [grid::most_key_tiles(problem, UNIT_ROWS as u32), summary::slabs(problem) as u128 * problem.heads() as u128];
-    if let Some(count) =
-        zero::gradients(structure).map(rows).chain(blocks).find(|&count| count > Problem::MAX_AXIS as u128)
-    {
-        return Err(Error::Unsupported(format!(
-            "the gradients have {count} blocks, or rows that must be zeroed; on a GPU at most 2^30 are accepted"
-        )));
-    }
-
-    // Only sums of several terms depend on their order.
-    let scores = [problem.batch, problem.heads(), problem.query_slots(), problem.key_slots()];
-    let has_several_terms = |operand: Operand| match operand {
-        Operand::DBias => problem.views[operand].shape.into_iter().zip(scores).any(|(own, all)| own == 1 && all > 1),
-        _ => problem.batch > 1,
-    };
-    let mut unordered = zero::gradients(structure)
-        .filter(|&operand| structure.is_summed_in_memory(operand) && has_several_terms(operand));
-    match unordered.next().filter(|_| problem.deterministic) {
-        Some(operand) => Err(Error::Unsupported(format!(
-            "deterministic is set, but on a GPU {operand} is summed in no fixed order where a bias is broadcast or keys are pooled"
-        ))),
-        None => Ok(()),
-    }
 }
 
 fn h100() -> Properties {

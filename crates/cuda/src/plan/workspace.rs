@@ -1,8 +1,8 @@
 //! What a call keeps in its scratch memory.
 
-use rapt_core::{Error, Operand, Operands, Pass, Problem, Result, View};
+use rapt_core::{Error, Operand, Operands, Problem, Result, View};
 
-use crate::kernels::{Structure, is_tileable, summary};
+use crate::kernels::{Structure, is_tileable};
 
 const ALIGNMENT: usize = 256;
 
@@ -24,8 +24,13 @@ pub fn distinct_rows(view: &View) -> usize {
 }
 
 impl Workspace {
-    /// `has_sums` says whether several tiles may add to a unit's dQ.
-    pub fn new(problem: &Problem, structure: &Structure, has_counters: bool, has_sums: bool) -> Result<Self> {
+    /// The ledger is given by the size of its entries, and their number.
+    pub fn new(
+        problem: &Problem,
+        structure: &Structure,
+        has_counters: bool,
+        [entry_bytes, entries]: [usize; 2],
+    ) -> Result<Self> {
         let mut workspace = Self { has_counters, bytes: ALIGNMENT * usize::from(has_counters), ..Self::default() };
         for operand in
             [Operand::Q, Operand::K, Operand::V, Operand::DOut, Operand::DQ, Operand::DK, Operand::DV, Operand::DBias]
@@ -38,10 +43,8 @@ impl Workspace {
                 workspace.add_copy(operand, &View { dtype, ..*view })?;
             }
         }
-        if problem.pass == Pass::Backward {
-            (workspace.ledger, workspace.entry_bytes) = (workspace.bytes, summary::entry_bytes(problem, has_sums));
-            workspace.bytes += summary::slabs(problem) * problem.heads() * workspace.entry_bytes;
-        }
+        (workspace.ledger, workspace.entry_bytes) = (workspace.bytes, entry_bytes);
+        workspace.bytes += entries * entry_bytes;
         Ok(workspace)
     }
 
