@@ -49,7 +49,16 @@ def read_rows(path):
 
 def test_suites_have_their_listed_cases():
     sizes = {name: len(suite.cases()) for name, suite in SUITES.items()}
-    assert sizes == {"long": 10, "prefill": 36, "sweep": 40, "vision": 57, "varlen": 6, "latency": 11, "cpu": 15}
+    assert sizes == {
+        "long": 10,
+        "prefill": 36,
+        "sweep": 40,
+        "vision": 57,
+        "variants": 144,
+        "varlen": 6,
+        "latency": 11,
+        "cpu": 15,
+    }
 
 
 @pytest.mark.parametrize("name", SUITES)
@@ -122,6 +131,29 @@ def test_a_wrong_gradient_is_reported(case, which, factor):
     assert measure(replace(case, timed="backward"), wrong=wrong)["wrong"].note.startswith("wrong")
 
 
+@pytest.mark.parametrize("timed", PASSES)
+@pytest.mark.parametrize("variant", [{"dropout": 0.3}, {"bias": "constant"}, {"bias": "learnt"}], ids=str)
+def test_right_results_are_timed_in_every_variant(variant, timed):
+    case = replace(SMALL, timed=timed, causal="dropout" in variant, **variant)
+    results = measure(case, rapt=contenders.rapt, peer=contenders.PEERS["sdpa-cpu"].load())
+    assert [bool(result.times) for result in results.values()] == [True, True]
+
+
+@pytest.mark.parametrize("which", ["out", "dq", "dk", "dv", "dbias"])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_a_wrong_variant_is_reported(which, dropout):
+    case = replace(SMALL, timed="forward" if which == "out" else "backward", dropout=dropout, bias="learnt")
+    wrong = spoiled(lambda result: getattr(result, which).mul_(1.01))
+    results = measure(case, rapt=contenders.rapt, wrong=wrong)
+    assert results["rapt"].times and results["wrong"].note.startswith("wrong")
+
+
+def test_dropping_nothing_is_reported_even_at_the_right_scale(monkeypatch):
+    attention = contenders.attention
+    monkeypatch.setattr(contenders, "attention", lambda *qkv, **_: attention(*qkv, causal=True) / 0.7)
+    assert measure(replace(SMALL, dropout=0.3, training=False), rapt=contenders.rapt)["rapt"].note.startswith("wrong")
+
+
 def test_a_peer_may_differentiate_repeated_key_heads():
     results = measure(replace(SMALL, timed="backward"), peer=lambda x: contenders._sdpa(x, shares_heads=False))
     assert results["peer"].times
@@ -138,8 +170,8 @@ def test_a_peer_that_refuses_gets_a_note():
 
 def test_a_peer_far_behind_the_others_stops_early():
     class ScriptedClock(CpuClock):
-        def time(self, run):
-            return run
+        def time(self, sample):
+            return sample.run
 
     def taking(us):
         def adapter(inputs):
@@ -179,6 +211,22 @@ def test_a_run_writes_table_and_csv(tmp_path, capsys):
 def test_a_run_times_the_pass_that_is_asked_for(tmp_path):
     assert main([*TINY, "--pass", "backward", "--csv", str(tmp_path / "out.csv")]) == 0
     assert [(row["pass"], bool(row["us"])) for row in read_rows(tmp_path / "out.csv")] == [("backward", True)] * 2
+
+
+def test_determinism_is_timed_beside_the_default_and_is_no_peer(tmp_path, capsys):
+    assert main([*TINY, "--pass", "backward", "--deterministic", "--peers", "--csv", str(tmp_path / "out.csv")]) == 0
+    rapt, deterministic = read_rows(tmp_path / "out.csv")
+    assert (deterministic["contender"], rapt["ratio"]) == ("rapt-deterministic", "")
+    assert "cpu: deterministic" in capsys.readouterr().out
+
+
+def test_a_case_that_rapt_refuses_is_counted_and_is_no_fault(monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise NotImplementedError("no kernel")
+
+    monkeypatch.setattr(contenders, "attention", refuse)
+    assert main(TINY) == 0
+    assert "Rapt refused 1 of 1" in capsys.readouterr().out
 
 
 def test_a_wrong_rapt_fails_the_run(monkeypatch, capsys):

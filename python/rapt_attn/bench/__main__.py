@@ -46,6 +46,7 @@ def _parser() -> ArgumentParser:
     add("--seed", type=int, help="draw fresh shapes from the suites' ranges")
     add("--match", type=_pattern, default="", metavar="REGEX", help="on 'suite case shape dtype'")
     add("--peers", nargs="*", choices=PEERS, help="default: all that are installed")
+    add("--deterministic", action="store_true", help="also time Rapt with deterministic=True")
     add("--device", choices=CLOCKS, help="default: cuda if there is a GPU")
     add("--csv", default=os.devnull, metavar="FILE", help="write every contender's results here")
     add("--budget", type=_seconds, default=0.1, metavar="SECONDS", help="a case (default 0.1)")
@@ -117,13 +118,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("ignore")  # torch warns at length before a back end refuses a case.
         clock = CLOCKS[device]()
         usual = [name for name, peer in PEERS.items() if peer.device == device]
-        contenders, absent = find(usual if args.peers is None else args.peers, device)
+        contenders, absent = find(usual if args.peers is None else args.peers, device, args.deterministic)
         print(f"{clock.description}, torch {torch.__version__}, {args.timed}: {', '.join(contenders)}")
         for name, reason in absent.items():
             print(f"skipping {name}: {reason}")
         bench = Bench(contenders, clock, args.budget, args.sustained)
         outcomes = _run(bench, suites, Spreadsheet(file))
-    return int(any(outcome.rapt.note for outcome in outcomes))
+    return int(any(outcome.is_faulty for outcome in outcomes))
 
 
 if __name__ == "__main__":

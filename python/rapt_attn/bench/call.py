@@ -14,7 +14,7 @@ Run = Callable[[], Any]
 class Call:
     """`run` is timed, inside `scope`. `plan` says how it last ran.
 
-    `read` turns its result into an `Output` or, where a backward pass is timed, the gradients of q, k and v.
+    `read` turns its result into an `Output` or, where a backward pass is timed, `Gradients`.
     """
 
     run: Run

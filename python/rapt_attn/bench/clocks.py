@@ -1,6 +1,7 @@
 """How calls are batched and timed on each kind of device."""
 
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
@@ -14,10 +15,11 @@ _MOST_CALLS = 20
 
 
 class Sample(NamedTuple):
-    """What is timed at once: `run` makes `calls` calls and returns the last one's result."""
+    """What is timed at once: `run` makes `calls` calls and returns the last one's result. `prelude` is not timed."""
 
     run: Run
     calls: int
+    prelude: Run = lambda: None
 
 
 class Clock(Protocol):
@@ -27,11 +29,14 @@ class Clock(Protocol):
     def sample(self, call: Call, case: Case) -> Sample:
         """Batches short calls. The count depends on the case alone, so all are timed alike."""
 
-    def time(self, run: Run) -> Callable[[], float]:
-        """Starts `run`. The result waits for it and gives microseconds."""
+    def time(self, sample: Sample) -> Callable[[], float]:
+        """Starts the sample. The result waits for it and gives microseconds."""
 
     def host_us(self, call: Call) -> float | None:
         """The host's time to queue one call, on a device that has a queue."""
+
+    def watch_memory(self) -> Callable[[], float | None]:
+        """The result gives the most megabytes allocated since, on a device that counts them."""
 
     def settle(self) -> None:
         """Waits for the device. Raises if a contender has left it unusable."""
@@ -65,12 +70,15 @@ class CpuClock:
         calls = max(1, min(_MOST_CALLS, int(self._SAMPLE_FLOPS / case.flops)))
         return Sample(_repeated(call, calls), calls)
 
-    def time(self, run: Run) -> Callable[[], float]:
-        elapsed = _wall_us(run)
+    def time(self, sample: Sample) -> Callable[[], float]:
+        elapsed = _wall_us(sample.run)
         return lambda: elapsed
 
     def host_us(self, call: Call) -> None:
         return None
+
+    def watch_memory(self) -> Callable[[], None]:
+        return lambda: None
 
     def settle(self) -> None:
         pass
@@ -81,6 +89,7 @@ class CudaClock:
 
     device = "cuda"
     _GRAPH_BELOW_FLOOR_US = 1000.0
+    _QUEUED_CALLS, _CYCLES_TO_QUEUE_A_CALL = 3, 1_200_000
 
     def __init__(self) -> None:
         self._cuda: Any = torch.cuda  # Its streams, events and graphs are not annotated.
@@ -102,6 +111,13 @@ class CudaClock:
         calls = max(2, min(_MOST_CALLS, int(self._GRAPH_BELOW_FLOOR_US / case.floor_us)))
         if case.timed == "both":  # This stands for an eager training step, so the host counts.
             return Sample(_repeated(call, calls), calls)
+        if case.timed == "backward" and case.dropout:
+            # Captured without its forward pass, a peer's backward makes an illegal memory access.
+            # Instead, the GPU idles while the host queues the calls.
+            calls = min(calls, self._QUEUED_CALLS)
+            return Sample(
+                _repeated(call, calls), calls, partial(self._cuda._sleep, calls * self._CYCLES_TO_QUEUE_A_CALL)
+            )
         try:
             return Sample(self._captured(_repeated(call, calls)), calls)
         except Exception:
@@ -122,10 +138,11 @@ class CudaClock:
 
         return replay
 
-    def time(self, run: Run) -> Callable[[], float]:
+    def time(self, sample: Sample) -> Callable[[], float]:
         start, end = (self._cuda.Event(enable_timing=True) for _ in range(2))
+        sample.prelude()
         start.record()
-        run()
+        sample.run()
         end.record()
 
         def elapsed() -> float:
@@ -141,6 +158,12 @@ class CudaClock:
                 torch.cuda.synchronize()
                 times.append(_wall_us(call.run))
         return median(times)
+
+    def watch_memory(self) -> Callable[[], float]:
+        # What is requested, unlike what is allocated, does not depend on which cached blocks happen to be free.
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        return lambda: float(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 1e6
 
     def settle(self) -> None:
         torch.cuda.synchronize()

@@ -18,14 +18,15 @@ from .. import _native, attention
 from .call import Adapter, Call
 from .cudnn_graph import load_cudnn
 from .inputs import Inputs
-from .reference import Output
+from .reference import Gradients, Output
 
-RAPT = "rapt"
+RAPT, DETERMINISTIC = OURS = "rapt", "rapt-deterministic"
 
 
-def rapt(x: Inputs) -> Call:
+def rapt(x: Inputs, deterministic: bool = False) -> Call:
     c = x.case
     options: dict[str, Any] = {"causal": c.causal}
+    options.update({name: value for name, value in [("dropout", c.dropout), ("deterministic", deterministic)] if value})
     if c.layout == "packed":
         options.update(cu_seqlens_q=x.starts, cu_seqlens_k=x.starts)
     if c.layout == "bhsd":
@@ -36,9 +37,15 @@ def rapt(x: Inputs) -> Call:
         return Output(view(result[0]), result[1].mT) if c.training else Output(view(result))
 
     if c.timed == "forward":
-        call = Call(partial(attention, view(x.q), view(x.k), view(x.v), return_lse=c.training, **options), read)
+        call = Call(
+            partial(attention, *map(view, (x.q, x.k, x.v)), bias=x.bias, return_lse=c.training, **options), read
+        )
     else:
-        call = _through_autograd(x, partial(attention, **options), (x.q, x.k, x.v), view)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Any:
+            return attention(q, k, v, bias=bias, **options)
+
+        call = _through_autograd(x, attend, (x.q, x.k, x.v), view)
     return replace(call, plan=lambda: _native.last_plan() or "")
 
 
@@ -53,19 +60,26 @@ def _swapped(t: Tensor) -> Tensor:
 def _through_autograd(
     x: Inputs, attend: Callable[..., Tensor], tensors: Iterable[Tensor], view: Callable[[Tensor], Tensor] = _unchanged
 ) -> Call:
-    """Times the case's pass of `attend`. `view` turns our order of axes into the contender's, and back."""
+    """Times the case's pass of `attend(q, k, v[, bias])`. `view` turns our order of axes into its own, and back."""
     # Autograd functions keep the LSE only for inputs that need a gradient.
     leaves = [view(t).detach().requires_grad_(x.case.training) for t in tensors]
+    if x.bias is not None:
+        leaves.append(x.bias.detach().requires_grad_(x.case.bias == "learnt"))
     if x.case.timed == "forward":
         return Call(partial(attend, *leaves), lambda out: Output(view(out)))
 
-    def read(gradients: Iterable[Tensor]) -> list[Tensor]:
-        return [view(gradient) for gradient in gradients]
+    wanted, dout = [leaf for leaf in leaves if leaf.requires_grad], view(x.dout)
 
-    dout = view(x.dout)
+    def differentiate(out: Tensor) -> tuple[Tensor, ...]:
+        return out, *torch.autograd.grad(out, wanted, dout, retain_graph=x.case.timed == "backward")
+
+    def read(result: tuple[Tensor, ...]) -> Gradients:
+        out, dq, dk, dv = map(view, result[:4])
+        return Gradients(dq, dk, dv, result[4] if len(result) > 4 else None, out)
+
     if x.case.timed == "backward":
-        return Call(partial(torch.autograd.grad, attend(*leaves), leaves, dout, retain_graph=True), read)
-    return Call(lambda: torch.autograd.grad(attend(*leaves), leaves, dout), read)
+        return Call(partial(differentiate, attend(*leaves)), read)
+    return Call(lambda: differentiate(attend(*leaves)), read)
 
 
 def _packing(x: Inputs) -> dict[str, Any]:
@@ -82,7 +96,7 @@ def _sdpa(x: Inputs, shares_heads: bool = True) -> Call | None:
         return None
     if c.hq != c.hkv and not shares_heads:
         k, v = (t.repeat_interleave(c.hq // c.hkv, 2) for t in (k, v))
-    attend = partial(scaled_dot_product_attention, is_causal=c.causal, enable_gqa=k.size(2) < c.hq)
+    attend = partial(scaled_dot_product_attention, dropout_p=c.dropout, is_causal=c.causal, enable_gqa=k.size(2) < c.hq)
     return _through_autograd(x, attend, (x.q, k, v), _swapped)
 
 
@@ -96,13 +110,15 @@ def _torch_varlen(x: Inputs) -> Call | None:
     c = x.case
     if c.layout != "packed":
         return None
-    options = (x.starts, x.starts, c.sq, c.sk, 0.0, c.causal, False)
+    options = (x.starts, x.starts, c.sq, c.sk, c.dropout, c.causal, False)
     operator = torch.ops.aten._flash_attention_forward
     return _through_autograd(x, lambda *qkv: operator(*qkv, *options)[0], (x.q, x.k, x.v))
 
 
-def _fa3(operators: Any, x: Inputs) -> Call:
+def _fa3(operators: Any, x: Inputs) -> Call | None:
     """Its operators have no autograd, which spares it that time on the host."""
+    if not x.case.is_plain:
+        return None
     options = {"is_causal": x.case.causal, **_packing(x)}
     # 0 lets it choose how to split the keys; its training entry points never split.
     forward = partial(operators.fwd.default, x.q, x.k, x.v, num_splits=int(x.case.training), **options)
@@ -114,7 +130,8 @@ def _fa3(operators: Any, x: Inputs) -> Call:
         operators.bwd.default(x.dout, x.q, x.k, x.v, *saved[:2], *gradients, **options)
         return gradients
 
-    return Call(partial(backward, forward()) if x.case.timed == "backward" else lambda: backward(forward()), list)
+    run = partial(backward, forward()) if x.case.timed == "backward" else lambda: backward(forward())
+    return Call(run, lambda gradients: Gradients(*gradients))
 
 
 def _load_fa3() -> Adapter:
@@ -136,8 +153,10 @@ def _load_fa3_fwd() -> Adapter:
 def _load_fa4() -> Adapter:
     cute = import_module("flash_attn.cute")
 
-    def adapter(x: Inputs) -> Call:
+    def adapter(x: Inputs) -> Call | None:
         c = x.case
+        if not c.is_plain:
+            return None
         attend = cute.flash_attn_varlen_func if c.layout == "packed" else cute.flash_attn_func
         options = {"causal": c.causal, "num_splits": int(c.training), **_packing(x)}
         return _through_autograd(x, lambda *qkv: attend(*qkv, **options)[0], (x.q, x.k, x.v))
@@ -166,9 +185,11 @@ PEERS = {
 }
 
 
-def find(names: Iterable[str], device: str) -> tuple[dict[str, Adapter], dict[str, str]]:
+def find(names: Iterable[str], device: str, deterministic: bool) -> tuple[dict[str, Adapter], dict[str, str]]:
     """Rapt and those of the named peers that load, and why the others do not."""
     found: dict[str, Adapter] = {RAPT: rapt}
+    if deterministic:
+        found[DETERMINISTIC] = partial(rapt, deterministic=True)
     absent = {}
     for name in names:
         if PEERS[name].device != device:

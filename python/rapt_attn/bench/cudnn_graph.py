@@ -62,7 +62,8 @@ class _Graph:
 
 def _attention(cudnn: Any, handle: int, x: Inputs) -> Call | None:
     c = x.case
-    if c.timed != "forward" or (c.layout != "packed" and (c.training or c.floor_us > _DENSE_BELOW_FLOOR_US)):
+    is_wanted = c.layout == "packed" or (not c.training and c.floor_us <= _DENSE_BELOW_FLOOR_US)
+    if c.timed != "forward" or not c.is_plain or not is_wanted:
         return None
     graph = _Graph(cudnn, handle, x)
     operands = [graph.bind_rows(t) for t in (x.q, x.k, x.v)]

@@ -23,6 +23,15 @@ class Inputs:
         """The output's gradient, with its axes stored in q's order."""
         return torch.empty_like(self.q).normal_(generator=torch.Generator(self.device).manual_seed(1))
 
+    @cached_property
+    def bias(self) -> Tensor | None:
+        """`[B, Hq, Sq, Sk]`, with rows that start at multiples of 8, as some peers require."""
+        c = self.case
+        if not c.bias:
+            return None
+        padded = self.q.new_empty(c.batch, c.hq, c.sq, -(-c.sk // 8) * 8)
+        return padded.normal_(generator=torch.Generator(self.device).manual_seed(2))[..., : c.sk]
+
     def ints(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 

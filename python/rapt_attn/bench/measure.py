@@ -9,7 +9,8 @@ from time import perf_counter
 from .call import Adapter, Call
 from .case import Case
 from .clocks import Clock, Sample
-from .contenders import RAPT
+from .contenders import OURS
+from .dropout import DropoutReference
 from .inputs import Inputs
 from .reference import TOLERANCE, GradientReference, Reference
 
@@ -18,16 +19,19 @@ _FEWEST_FURTHER_ROUNDS, _MOST_FURTHER_ROUNDS = 4, 24
 _FAR_BEHIND = 1.3
 _HOST_MATTERS_BELOW_US = 200.0
 
+_Reference = Reference | GradientReference | DropoutReference
+
 
 @dataclass
 class Result:
-    """One contender on one case. If it failed or was wrong, it has a note and no times."""
+    """One contender on one case. If it refused, failed or was wrong, it has a note and no times."""
 
     contender: str
     times: list[float] = field(default_factory=list)
     sustained_us: float | None = None
     host_us: float | None = None
     first_ms: float | None = None
+    peak_mb: float | None = None
     error: float | None = None
     plan: str = ""
     note: str = ""
@@ -35,6 +39,10 @@ class Result:
     @property
     def us(self) -> float | None:
         return median(self.times) if self.times else None
+
+    @property
+    def is_faulty(self) -> bool:
+        return bool(self.note) and not self.note.startswith("refused")
 
     @property
     def spread(self) -> float | None:
@@ -84,7 +92,8 @@ class Bench:
 
     def measure(self, case: Case) -> list[Result]:
         inputs = Inputs(case, self.clock.device)
-        reference = Reference(inputs) if case.timed == "forward" else GradientReference(inputs)
+        kind = DropoutReference if case.dropout else Reference if case.timed == "forward" else GradientReference
+        reference = kind(inputs)
         self.clock.settle()
         results, runners = [], []
         for name, adapter in self.contenders.items():
@@ -93,7 +102,8 @@ class Bench:
                 if runner := self._admit(result, adapter, inputs, reference):
                     runners.append(runner)
             except Exception as error:  # Peers refuse a case with exceptions of every type.
-                result.note = f"failed: {type(error).__name__}: {error}".splitlines()[0]
+                verdict = "refused" if isinstance(error, NotImplementedError) else f"failed: {type(error).__name__}"
+                result.note = f"{verdict}: {error}".splitlines()[0]
                 self._require_working_device(result, case)
             if result.note or result.error is not None:
                 results.append(result)
@@ -101,17 +111,15 @@ class Bench:
             self._race(runners)
         return results
 
-    def _admit(
-        self, result: Result, adapter: Adapter, inputs: Inputs, reference: Reference | GradientReference
-    ) -> _Runner | None:
+    def _admit(self, result: Result, adapter: Adapter, inputs: Inputs, reference: _Reference) -> _Runner | None:
         """Checks a contender's first call, then the form in which it will be timed."""
-        start = perf_counter()
+        peak_mb, start = self.clock.watch_memory(), perf_counter()
         if not (call := adapter(inputs)):
             return None
         with call.scope():
             first = call.run()
         result.first_ms = (perf_counter() - start) * 1e3
-        result.plan = call.plan()
+        result.peak_mb, result.plan = peak_mb(), call.plan()
         result.error = reference.error(call.read(first))
         tolerance = TOLERANCE[inputs.case.dtype]
         if result.error <= tolerance:
@@ -145,7 +153,7 @@ class Bench:
         """Queues every sample before reading any, so that a GPU never waits for the host."""
         order = [runners[i] for i in turns(len(runners), rounds)]
         order[-1].sample.run()  # Lets the host get ahead.
-        queued = [(runner, self.clock.time(runner.sample.run)) for runner in order]
+        queued = [(runner, self.clock.time(runner.sample)) for runner in order]
         for runner, elapsed in queued:
             runner.result.times.append(elapsed() / runner.sample.calls)
 
@@ -157,7 +165,7 @@ class Bench:
             half = max(1, int(seconds * 1e6 / 4 / runners[i].sample_us))
             for _ in range(half):
                 sample.run()
-            queued = [self.clock.time(sample.run) for _ in range(half)]
+            queued = [self.clock.time(sample) for _ in range(half)]
             times[i] += [elapsed() / sample.calls for elapsed in queued]
         for runner, own in zip(runners, times, strict=True):
             runner.result.sustained_us = median(own)
@@ -165,5 +173,5 @@ class Bench:
 
 def _leaders(runners: Sequence[_Runner]) -> list[_Runner]:
     """Rapt, and the peers that could still prove to be the fastest peer."""
-    best = min((r.sample_us for r in runners if r.result.contender != RAPT), default=0.0)
-    return [r for r in runners if r.result.contender == RAPT or r.sample_us <= _FAR_BEHIND * best]
+    best = min((r.sample_us for r in runners if r.result.contender not in OURS), default=0.0)
+    return [r for r in runners if r.result.contender in OURS or r.sample_us <= _FAR_BEHIND * best]

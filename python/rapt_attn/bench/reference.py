@@ -1,6 +1,6 @@
 """Float64 attention on a sample of rows or heads, to check results against."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from random import Random
@@ -25,14 +25,24 @@ class Output(NamedTuple):
     lse: Tensor | None = None
 
 
+class Gradients(NamedTuple):
+    """A contender's gradients and, which matters only under dropout, the output that they belong to."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dbias: Tensor | None = None
+    out: Tensor | None = None
+
+
 def _sample(rng: Random, size: int, ends: int, others: int) -> list[int]:
     every = range(size)
     return sorted({*every[:ends], *every[-ends:], *rng.choices(every, k=others)})
 
 
-def _scores(q: Tensor, k: Tensor, rows: Tensor, causal: bool) -> Tensor:
-    """Takes `[tokens, H, D]`, where q holds `rows` of its sequence, and gives `[rows, H, keys]`."""
-    scores: Tensor = torch.einsum("qhd,khd->qhk", q, k) * q.size(-1) ** -0.5
+def _scores(q: Tensor, k: Tensor, rows: Tensor, causal: bool, bias: Tensor | None) -> Tensor:
+    """Takes `[tokens, H, D]`, where q holds `rows` of its sequence, and gives `[rows, H, keys]`, as the bias is."""
+    scores: Tensor = torch.einsum("qhd,khd->qhk", q, k) * q.size(-1) ** -0.5 + (0 if bias is None else bias)
     future = torch.arange(len(k), device=k.device) > rows[:, None, None]
     return scores.masked_fill(future, -torch.inf) if causal else scores
 
@@ -54,7 +64,8 @@ class Reference:
             rows = inputs.ints(sample(queries, 4, 24)).long()
             own_q = q[batch, start : start + queries][rows][:, heads].double()
             own_k, own_v = (t[batch, start : start + keys][:, shared].double() for t in (k, v))
-            scores = _scores(own_q, own_k, rows, c.causal)
+            bias = None if inputs.bias is None else inputs.bias[batch, heads, rows[:, None]]
+            scores = _scores(own_q, own_k, rows, c.causal, bias)
             outs.append(torch.einsum("qhk,khd->qhd", scores.softmax(-1), own_v))
             lses.append(scores.logsumexp(-1))
             places.append(torch.stack([torch.full_like(rows, batch), start + rows]))
@@ -79,43 +90,72 @@ class Reference:
         return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 
+class Head:
+    """One key head of one sequence, and its query heads, as `[tokens, H, D]`."""
+
+    def __init__(self, inputs: Inputs, sequence: int, head: int) -> None:
+        self.inputs, self._sequence, self._head = inputs, sequence, head
+        starts = [0, *accumulate(inputs.case.lengths)]
+        self._tokens = slice(*starts[sequence : sequence + 2]) if inputs.case.layout == "packed" else sequence
+
+    def of(self, t: Tensor) -> Tensor:
+        """A view of this head's part of a tensor that ends in (token, head, feature)."""
+        return torch.unflatten(t.detach()[self._tokens], 1, (self.inputs.case.hkv, -1))[:, self._head]
+
+    def parts(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> list[Tensor]:
+        """Float64 copies of its part of these tensors, or of their gradients."""
+        biases = [] if bias is None else [bias.transpose(1, 2)]
+        return [self.of(t).to(torch.float64, copy=True) for t in (q, k, v, *biases)]
+
+    def weights(self, parts: Sequence[Tensor], rows: Tensor) -> Tensor:
+        q, k, _, *bias = parts
+        return _scores(q[rows], k, rows, self.inputs.case.causal, bias[0][rows] if bias else None).softmax(-1)
+
+    def row_blocks(self) -> Sequence[Tensor]:
+        queries, heads, _ = self.of(self.inputs.q).shape
+        step = max(1, _SCORES_AT_ONCE // (len(self.of(self.inputs.k)) * heads))
+        return torch.split(torch.arange(queries, device=self.inputs.device), step)
+
+    def gradients(self, attend: Callable[[Tensor, Tensor, Tensor], Tensor] = lambda p, v, _: p @ v) -> list[Tensor]:
+        """`attend` takes some rows' weights, the values and those rows' numbers, and gives their output."""
+        x = self.inputs
+        parts, dout = self.parts(x.q, x.k, x.v, x.bias), self.of(x.dout).double()
+        leaves = [t.requires_grad_() for t in parts[: 3 + (x.case.bias == "learnt")]]
+        totals = [torch.zeros_like(t) for t in leaves]
+        for rows in self.row_blocks():
+            out = attend(self.weights(parts, rows), parts[2][:, 0], rows)
+            for total, part in zip(totals, torch.autograd.grad(out, leaves, dout[rows]), strict=True):
+                total += part
+        return totals
+
+
+def checked_heads(inputs: Inputs) -> list[Head]:
+    """The first, the last and a random key head, each in another sequence."""
+    c, rng = inputs.case, Random(0)
+    places = {(0, 0), (c.batch - 1, c.hkv - 1), (rng.randrange(c.batch), rng.randrange(c.hkv))}
+    return [Head(inputs, *place) for place in places]
+
+
+def block_error(found: Sequence[Tensor], exact: Sequence[Tensor], floor: float = 0.0) -> float:
+    """The worst L2 error of a block of rows, relative to its size or to `floor`. NaN is infinite."""
+    errors = []
+    for tensor, right in zip(found, exact, strict=True):
+        # A contender that was given repeated key heads has a gradient for each.
+        distance = tensor.sum_to_size(right.shape) - right
+        blocks = zip(*(torch.split(t, _ROWS_JUDGED_TOGETHER) for t in (distance, right)), strict=True)
+        errors += [wrong.norm() / whole.norm().clamp(min=floor + 1e-30) for wrong, whole in blocks]
+    return float(torch.stack(errors).nan_to_num(torch.inf, torch.inf).max())
+
+
 class GradientReference:
-    """Every row of the first, the last and a random key head, each in another sequence, and of their query heads."""
+    """Every row of the checked heads."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self._case = c = inputs.case
-        rng, group, starts = Random(0), c.hq // c.hkv, [0, *accumulate(c.lengths)]
-        self._places: list[tuple[int | slice, slice]] = []
-        self._gradients: list[Sequence[Tensor]] = []
-        for sequence, head in {(0, 0), (c.batch - 1, c.hkv - 1), (rng.randrange(c.batch), rng.randrange(c.hkv))}:
-            tokens = slice(starts[sequence], starts[sequence + 1]) if c.layout == "packed" else sequence
-            self._places.append((tokens, slice(head, head + 1)))
-            q, dout = (t[tokens][:, head * group : (head + 1) * group].double() for t in (inputs.q, inputs.dout))
-            k, v = (t[tokens][:, head : head + 1].double() for t in (inputs.k, inputs.v))
-            self._gradients.append(_differentiate(q, k, v, dout, c.causal))
+        self._exact = [(head, head.gradients()) for head in checked_heads(inputs)]
 
-    def error(self, gradients: Sequence[Tensor]) -> float:
-        """The worst relative L2 error of a block of rows. NaN is infinite."""
-        errors = []
-        for (tokens, head), exact in zip(self._places, self._gradients, strict=True):
-            # With a single key, all of dq and dk cancel.
-            floor = 1e-2 * float(exact[-1][-_ROWS_JUDGED_TOGETHER:].norm()) + 1e-30
-            for gradient, right in zip(gradients, exact, strict=True):
-                found = torch.unflatten(gradient.detach()[tokens], 1, (self._case.hkv, -1))[:, head].squeeze(1).double()
-                # A contender that was given repeated key heads has a gradient for each.
-                distance = found.sum_to_size(right.shape) - right
-                blocks = zip(*(torch.split(t, _ROWS_JUDGED_TOGETHER) for t in (distance, right)), strict=True)
-                errors += [wrong.norm() / whole.norm().clamp(min=floor) for wrong, whole in blocks]
-        return float(torch.stack(errors).nan_to_num(torch.inf, torch.inf).max())
-
-
-def _differentiate(q: Tensor, k: Tensor, v: Tensor, dout: Tensor, causal: bool) -> list[Tensor]:
-    """Takes `[tokens, H, D]` with one key head, and goes through the queries a few at a time."""
-    leaves = [t.requires_grad_() for t in (q, k, v)]
-    totals = [torch.zeros_like(t) for t in leaves]
-    step = max(1, _SCORES_AT_ONCE // (len(k) * q.size(1)))
-    for rows in torch.split(torch.arange(len(q), device=q.device), step):
-        out = _scores(q[rows], k, rows, causal).softmax(-1) @ v[:, 0]
-        for total, part in zip(totals, torch.autograd.grad(out, leaves, dout[rows]), strict=True):
-            total += part
-    return totals
+    def error(self, result: Gradients) -> float:
+        # With a single key, all of dq and dk cancel.
+        return max(
+            block_error(head.parts(*result[:4]), exact, 1e-2 * float(exact[2][-_ROWS_JUDGED_TOGETHER:].norm()))
+            for head, exact in self._exact
+        )

@@ -34,6 +34,7 @@ class Spreadsheet:
                 "sustained_us": result.sustained_us,
                 "host_us": result.host_us,
                 "first_ms": result.first_ms,
+                "peak_mb": result.peak_mb,
                 "error": result.error,
                 "plan": result.plan,
                 "note": result.note,

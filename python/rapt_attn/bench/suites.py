@@ -9,6 +9,7 @@ from random import Random
 from .case import DTYPES, Case
 
 _JITTER = 1.5
+_MOST_BYTES = 20e9
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,24 @@ def _vision() -> Iterator[Case]:
             yield replace(_square(name, *shape), dtype="fp16", training=True)
 
 
+def _variants() -> Iterator[Case]:
+    """The `vision` shapes with dropout, a dense bias, another dtype, a causal mask or shared key heads."""
+    for c in _vision():
+        if c.name == "llm":
+            cases = [replace(c, name="bias-grad", bias="learnt"), replace(c, name="causal", causal=True)]
+            cases += [replace(c, name="shared-keys", causal=True, hkv=n, dtype="bf16", training=False) for n in (1, 2)]
+        else:
+            choices = [
+                replace(c, name="dropout", dropout=0.3),
+                replace(c, name="bias", bias="constant"),
+                replace(c, name="bias-grad", bias="learnt"),
+                replace(c, name="bf16", dtype="bf16"),
+                replace(c, name="fp32", dtype="fp32"),
+            ]
+            cases = [Random(str((c.batch, c.sq, c.hq, c.d))).choice(choices)]
+        yield from (case for case in cases if case.bytes < _MOST_BYTES)
+
+
 def _varlen(rng: Random | None = None) -> Iterator[Case]:
     """Packed training batches: log-uniform lengths that add up to about 32k tokens."""
     ranges = {"short": (16, 512), "medium": (128, 4096), "skewed": (32, 16384)}
@@ -138,6 +157,7 @@ SUITES = {
     "prefill": Suite(_prefill),
     "sweep": Suite(lambda: _sweep(Random(0)), _sweep),
     "vision": Suite(_vision),
+    "variants": Suite(_variants),
     "varlen": Suite(_varlen, _varlen),
     "latency": Suite(_latency),
     "cpu": Suite(_cpu),
