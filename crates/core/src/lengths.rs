@@ -1,25 +1,93 @@
-//! What follows from the values of lengths, where the host can read them. A GPU clamps bad ones instead.
+//! What follows from the values of lengths and page tables, where the host can read them.
 
-use crate::Operand::{DBias, DK, DQ, DV};
+use crate::Operand::{DBias, DK, DQ, DV, K, PageTable, Q, Qv};
 use crate::ensure;
-use crate::{Addresses, Operand, Pass, Problem, Result, Sequences, Storage};
+use crate::fault::rule;
+use crate::{Addresses, Capacity, DType, Entry, Operand, Operands, Pass, Problem, Result, Sequences, Span, View};
+
+/// A call's integer operands, in host memory.
+#[derive(Clone, Copy)]
+pub(crate) struct HostLengths<'a> {
+    views: &'a Operands<View>,
+    addresses: &'a Addresses,
+}
+
+impl<'a> HostLengths<'a> {
+    /// # Safety
+    /// While the result is in use, each integer operand is readable host memory, laid out as its view says.
+    pub unsafe fn new(views: &'a Operands<View>, addresses: &'a Addresses) -> Self {
+        Self { views, addresses }
+    }
+
+    /// Where sequence `b` lies in `side`, or an error wherever [`Sequences::span`] would have to clamp.
+    pub(crate) fn span(self, sequences: &Sequences, side: Operand, b: usize) -> Result<Span<i64>> {
+        let mut first_error = None;
+        let span = sequences.span(b as i64, self.capacity(side), |entry| {
+            self.checked(0, entry).unwrap_or_else(|error| {
+                first_error.get_or_insert(error);
+                entry.low
+            })
+        });
+        first_error.map_or(Ok(span), Err)
+    }
+
+    /// The page that entry `column` of sequence `b`'s table names, if k has it.
+    pub(crate) fn page(self, b: usize, column: i64) -> Result<i64> {
+        self.checked(b, Entry { operand: PageTable, index: column, low: 0, high: self.views[K].shape[0] as i64 - 1 })
+    }
+
+    /// The value of an entry in this row of its operand, if it is in range.
+    pub(crate) fn checked(self, row: usize, Entry { operand, index, low, high }: Entry<i64>) -> Result<i64> {
+        let value = self.read(operand, row, index);
+        ensure!(
+            (low..=high).contains(&value),
+            "{operand}[{}{index}] is {value}, but must be from {low} to {high}: {}",
+            if self.views[operand].shape[2] > 1 { format!("{row}, ") } else { String::new() },
+            rule(operand)
+        );
+        Ok(value)
+    }
+
+    fn capacity(self, side: Operand) -> Capacity<i64> {
+        Capacity::of(self.views, side).map(|size| size as i64)
+    }
+
+    fn read(self, operand: Operand, row: usize, index: i64) -> i64 {
+        let (view, index) = (&self.views[operand], index as usize);
+        assert!(index < view.shape[3] && (row < view.shape[2] || view.shape[2] == 1));
+        let entry = (self.addresses[operand] as *const u8)
+            .wrapping_offset(view.offset([0, 0, row, index]) * view.dtype.bytes() as isize);
+        // SAFETY: the entry is inside the view, which the caller of `new` vouches for, and is read at its own size.
+        unsafe {
+            match view.dtype {
+                DType::I32 => entry.cast::<i32>().read_unaligned().into(),
+                DType::I64 => entry.cast::<i64>().read_unaligned(),
+                other => unreachable!("validation admits no {operand} of {other}"),
+            }
+        }
+    }
+}
 
 impl Problem {
-    /// Checks that every sequence lies inside its tensor, and that the mask and the bias cover it.
+    /// Checks that every sequence lies inside its tensor, on pages that exist, and that the mask and the bias cover it.
     ///
     /// # Safety
-    /// The address of each length operand is that of host memory which holds it.
+    /// The address of each length operand, and of the page table, is that of host memory which holds it.
     pub unsafe fn check_lengths(&self, addresses: &Addresses) -> Result<()> {
-        // SAFETY: validation gave each operand an entry for every sequence, and the caller vouches for its memory.
-        let read = |operand, entry| unsafe { self.length(addresses, operand, entry) };
-        for (sequences, tensor, axis) in [(&self.queries, Operand::Q, 2), (&self.keys, Operand::K, 3)] {
+        // SAFETY: the caller's promise.
+        let lengths = unsafe { HostLengths::new(&self.views, addresses) };
+        for (sequences, side, axis) in [(&self.queries, Q, 2), (&self.keys, K, 3)] {
             if sequences.is_dense() {
                 continue;
             }
-            let slots = self.views[tensor].shape[2] as i64;
+            let page = lengths.capacity(side).page;
             for b in 0..self.batch {
-                let len = checked_len(sequences, b, slots, tensor.name(), read)?;
+                let Span { start, len, .. } = lengths.span(sequences, side, b)?;
                 self.check_covered(b, len as usize, axis)?;
+                if sequences.paged && len > 0 {
+                    (start / page..=(start + len - 1) / page)
+                        .try_for_each(|column| lengths.page(b, column).map(drop))?;
+                }
             }
         }
         Ok(())
@@ -31,27 +99,20 @@ impl Problem {
     /// # Safety
     /// As for [`Problem::check_lengths`].
     pub unsafe fn flops(&self, addresses: &Addresses) -> f64 {
-        // SAFETY: as in `check_lengths`.
-        let read = |operand, entry| unsafe { self.length(addresses, operand, entry as usize) };
+        // SAFETY: the caller's promise.
+        let lengths = unsafe { HostLengths::new(&self.views, addresses) };
         let pairs = |b| {
-            let queries = self.queries.span(b, self.query_slots() as i64, read).len;
-            let keys = self.keys.span(b, self.key_slots() as i64, read).len;
+            let len = |sequences, side| lengths.span(sequences, side, b).map_or(0, |span| span.len);
+            let (queries, keys) = (len(&self.queries, Q), len(&self.keys, K));
             (0..queries).map(|query| self.visibility.key_end(query, queries, keys)).sum::<i64>() as f64
         };
         let count = |operands: &[Operand]| operands.iter().filter(|&&operand| self.has(operand)).count();
         let (qk_products, v_products) = match self.pass {
-            Pass::Forward => (1, 1),
+            Pass::Forward => (1, 1 + count(&[Qv])),
             Pass::Backward => (1 + count(&[DQ, DK]), count(&[DV]) + count(&[DQ, DK, DBias]).min(1)),
         };
         let per_pair = 2 * self.heads() * (qk_products * self.qk_width() + v_products * self.v_width());
-        (0..self.batch as i64).map(pairs).fold(0.0, |sum, pairs| sum + pairs) * per_pair as f64
-    }
-
-    /// # Safety
-    /// The operand is host memory, and has this entry.
-    unsafe fn length(&self, addresses: &Addresses, operand: Operand, entry: usize) -> i64 {
-        // SAFETY: the caller vouches for the entry. Going through a float only rounds values far past any limit.
-        unsafe { self.views[operand].read(addresses[operand], [0, 0, 0, entry]) as i64 }
+        (0..self.batch).map(pairs).fold(0.0, |sum, pairs| sum + pairs) * per_pair as f64
     }
 
     fn check_covered(&self, b: usize, len: usize, axis: usize) -> Result<()> {
@@ -60,40 +121,10 @@ impl Problem {
             let size = self.views.get(operand).map_or(1, |view| view.shape[axis]);
             ensure!(
                 size == 1 || size >= len,
-                "{} covers {size} {tokens}, but sequence {b} has {len}; it must cover the longest sequence",
-                operand.name()
+                "{operand} covers {size} {tokens}, but sequence {b} has {len}; {}",
+                rule(operand)
             );
         }
         Ok(())
     }
-}
-
-/// The length of sequence `b`, or an error wherever [`Sequences::span`] would have to clamp.
-fn checked_len(
-    sequences: &Sequences,
-    b: usize,
-    slots: i64,
-    tensor: &str,
-    read: impl Fn(Operand, usize) -> i64,
-) -> Result<i64> {
-    let entry = |operand: Operand, index, low, high, reason: &str| {
-        let value = read(operand, index);
-        ensure!(
-            (low..=high).contains(&value),
-            "{}[{index}] is {value}, but must be from {low} to {high}: {reason} {tensor}",
-            operand.name()
-        );
-        Ok(value)
-    };
-    let mut room = slots;
-    if let Storage::Packed(boundaries) = sequences.storage {
-        let reason = "boundaries never decrease, and stay within the tokens of";
-        let first = entry(boundaries, b, 0, slots, reason)?;
-        room = entry(boundaries, b + 1, first, slots, reason)? - first;
-    }
-    let reason = "the sequence has to fit in its slots of";
-    if let Some(skipped) = sequences.skipped {
-        room -= entry(skipped, b, 0, room, reason)?;
-    }
-    sequences.used.map_or(Ok(room), |used| entry(used, b, 0, room, reason))
 }

@@ -2,81 +2,85 @@
 
 use std::ops::Index;
 
-/// The role of a tensor in a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Operand {
+macro_rules! operands {
+    ($($(#[$doc:meta])+ $operand:ident = $name:literal,)+) => {
+        /// The role of a tensor in a call.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Operand {
+            $($(#[$doc])+ $operand,)+
+        }
+
+        impl Operand {
+            /// Every role, in declaration order.
+            pub const ALL: [Self; [$($name),+].len()] = [$(Self::$operand),+];
+
+            /// The argument's name, as users spell it.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$operand => $name,)+
+                }
+            }
+        }
+    };
+}
+
+operands! {
     /// Queries.
-    Q,
+    Q = "q",
     /// Keys.
-    K,
+    K = "k",
     /// Values.
-    V,
+    V = "v",
     /// The result.
-    Out,
+    Out = "out",
     /// The natural logarithm of each row's softmax denominator.
-    Lse,
+    Lse = "lse",
     /// True where a query may attend to a key.
-    Mask,
+    Mask = "mask",
     /// Added to the scaled scores.
-    Bias,
+    Bias = "bias",
     /// The boundaries of packed query sequences.
-    CuSeqlensQ,
+    CuSeqlensQ = "cu_seqlens_q",
     /// The boundaries of packed key sequences.
-    CuSeqlensK,
+    CuSeqlensK = "cu_seqlens_k",
     /// How many queries each sequence has.
-    SequsedQ,
+    SequsedQ = "seqused_q",
     /// How many keys each sequence has, counted from its first.
-    SequsedK,
+    SequsedK = "seqused_k",
     /// How many slots come before each sequence's first key.
-    KStart,
+    KStart = "k_start",
     /// The one 64-bit integer that decides which weights dropout keeps.
-    Seed,
+    Seed = "seed",
     /// Each row's `(reference, log_sum)`, which forward saves for backward.
     ///
     /// A key's weight is `exp((s − reference)·c − log_sum)`. Where [`Problem::folds_scale`](crate::Problem::folds_scale)
     /// holds, `s` is `q·k` and `c` the scale; otherwise `s` is the final score and `c` is 1. The reference is any finite
     /// value that keeps this accurate. A row that sees no key has a `log_sum` of −∞. The LSE is their rounded sum,
     /// `reference·c + log_sum`, which loses the weights of large scores.
-    Stats,
+    Stats = "stats",
     /// The gradient with respect to the result.
-    DOut,
+    DOut = "dout",
     /// The gradient with respect to the LSE.
-    DLse,
+    DLse = "dlse",
     /// The gradient with respect to the queries.
-    DQ,
+    DQ = "dq",
     /// The gradient with respect to the keys.
-    DK,
+    DK = "dk",
     /// The gradient with respect to the values.
-    DV,
+    DV = "dv",
     /// The gradient with respect to the bias, summed over the axes along which that is broadcast.
-    DBias,
+    DBias = "dbias",
+    /// A second piece of each query, as wide as a value: a score is `q·k + qv·v`.
+    Qv = "qv",
+    /// The pages that hold each sequence's keys, in order: a row for each sequence, or one list for all.
+    PageTable = "page_table",
+    /// The boundaries between the sequences' pages, when they are in one list.
+    PageIndptr = "page_indptr",
+    /// One 64-bit integer, in which a GPU notes a [`Fault`](crate::Fault). A sound call leaves it as it is.
+    Status = "status",
 }
 
 impl Operand {
-    /// Every role, in declaration order.
-    pub const ALL: [Self; 20] = [
-        Self::Q,
-        Self::K,
-        Self::V,
-        Self::Out,
-        Self::Lse,
-        Self::Mask,
-        Self::Bias,
-        Self::CuSeqlensQ,
-        Self::CuSeqlensK,
-        Self::SequsedQ,
-        Self::SequsedK,
-        Self::KStart,
-        Self::Seed,
-        Self::Stats,
-        Self::DOut,
-        Self::DLse,
-        Self::DQ,
-        Self::DK,
-        Self::DV,
-        Self::DBias,
-    ];
-
     /// The operand that this is the gradient with respect to, if it is a gradient.
     pub fn primal(self) -> Option<Self> {
         match self {
@@ -87,32 +91,6 @@ impl Operand {
             Self::DV => Some(Self::V),
             Self::DBias => Some(Self::Bias),
             _ => None,
-        }
-    }
-
-    /// The argument's name, as users spell it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Q => "q",
-            Self::K => "k",
-            Self::V => "v",
-            Self::Out => "out",
-            Self::Lse => "lse",
-            Self::Mask => "mask",
-            Self::Bias => "bias",
-            Self::CuSeqlensQ => "cu_seqlens_q",
-            Self::CuSeqlensK => "cu_seqlens_k",
-            Self::SequsedQ => "seqused_q",
-            Self::SequsedK => "seqused_k",
-            Self::KStart => "k_start",
-            Self::Seed => "seed",
-            Self::Stats => "stats",
-            Self::DOut => "dout",
-            Self::DLse => "dlse",
-            Self::DQ => "dq",
-            Self::DK => "dk",
-            Self::DV => "dv",
-            Self::DBias => "dbias",
         }
     }
 }

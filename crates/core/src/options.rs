@@ -7,6 +7,8 @@ use crate::ensure;
 use crate::{Align, DType, Error, Operand, Result, TensorSpec, View};
 
 /// The order of the axes of a four-dimensional q, k, v or out. Packed tensors are always `[tokens, H, D]`.
+///
+/// In a paged cache, pages take the place of the batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Layout {
     /// `[batch, tokens, heads, features]`.
@@ -21,7 +23,7 @@ pub enum Layout {
 pub struct Options {
     /// The order of the axes.
     pub layout: Layout,
-    /// What `q·k` is multiplied by; `1/√D` if absent.
+    /// What `q·k` is multiplied by; if absent, `1/√D`, or `1/√(D + Dv)` with [`Operand::Qv`].
     pub scale: Option<f64>,
     /// Whether keys past the diagonal are hidden.
     pub causal: bool,
@@ -31,6 +33,10 @@ pub struct Options {
     pub dropout: f64,
     /// Whether gradients must have the same bits in every run. Forward's results always do.
     pub deterministic: bool,
+    /// Whether a row must have the same bits alone, in any batch, in chunked prefill and in paged decode.
+    pub batch_invariant: bool,
+    /// Whether v is the first columns of k, in the same memory, so that a kernel may fetch both at once.
+    pub v_in_k: bool,
 }
 
 impl Options {
@@ -76,6 +82,13 @@ impl Layout {
         match self {
             Self::Bshd => "[B, S, H, D]",
             Self::Bhsd => "[B, H, S, D]",
+        }
+    }
+
+    pub(crate) fn paged_axes(self) -> &'static str {
+        match self {
+            Self::Bshd => "[pages, page, H, D]",
+            Self::Bhsd => "[pages, H, page, D]",
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A validated call, without its data.
 
-use crate::{DType, Dropout, Operand, Operands, ScoreProgram, Sequences, View, Visibility};
+use crate::{Capacity, DType, Dropout, Operand, Operands, ScoreProgram, Sequences, View, Visibility};
 
 /// Which way a call goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,7 +23,7 @@ impl Pass {
     /// The operands that the pass writes, where a call has them.
     pub fn outputs(self) -> &'static [Operand] {
         match self {
-            Self::Forward => &[Operand::Out, Operand::Lse, Operand::Stats],
+            Self::Forward => &[Operand::Out, Operand::Lse, Operand::Stats, Operand::Status],
             Self::Backward => &[Operand::DQ, Operand::DK, Operand::DV, Operand::DBias],
         }
     }
@@ -55,6 +55,10 @@ pub struct Problem {
     pub dropout: Option<Dropout>,
     /// Whether gradients must have the same bits in every run.
     pub deterministic: bool,
+    /// Whether a row's bits may depend only on its query and the keys that it sees, whatever the call's shape.
+    pub batch_invariant: bool,
+    /// Whether v has k's address and strides, and is no wider. A back end is free to ignore it.
+    pub v_in_k: bool,
 }
 
 impl Problem {
@@ -97,9 +101,15 @@ impl Problem {
         self.views[Operand::Q].shape[2]
     }
 
-    /// The length of k's token axis.
+    /// The length of k's token axis or, if it is paged, the slots in the pages along the table's last axis.
     pub fn key_slots(&self) -> usize {
-        self.views[Operand::K].shape[2]
+        let Capacity { entries, page } = self.capacity(Operand::K);
+        entries * page
+    }
+
+    /// The capacity of `side`, which is q or k.
+    pub fn capacity(&self, side: Operand) -> Capacity<usize> {
+        Capacity::of(&self.views, side)
     }
 
     /// The width of a query or a key.

@@ -1,11 +1,11 @@
 //! Where each sequence lies, and which keys a query sees. Written once, over any kind of integer.
 
-use std::ops::{Add, Sub};
+use std::ops::{Add, Mul, Sub};
 
-use crate::Operand;
+use crate::{Operand, Operands, View};
 
 /// A signed integer: a number on the CPU, a register in a GPU kernel.
-pub trait Integer: Copy + Add<Output = Self> + Sub<Output = Self> {
+pub trait Integer: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> {
     /// The integer `value`.
     fn constant(value: i32) -> Self;
     /// The nearest value from `low` to `high`.
@@ -42,6 +42,11 @@ pub struct Sequences {
     pub skipped: Option<Operand>,
     /// How many tokens it has; all the remaining slots if absent.
     pub used: Option<Operand>,
+    /// Whether the slots are those of the pages that [`Operand::PageTable`] lists, laid end to end.
+    ///
+    /// Slot `s` of sequence `b` is then row `s % page` of the page whose number is at `[0, 0, b, s / page]` in the
+    /// table's view. A table with a row for each sequence is batched; one list is packed, with boundaries in pages.
+    pub paged: bool,
 }
 
 /// One sequence's place along the token axis.
@@ -55,27 +60,69 @@ pub struct Span<I> {
     pub room: I,
 }
 
+/// How many slots a batch entry has along the token axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity<I> {
+    /// The length of that axis or, if sequences are paged, of the page table's last axis.
+    pub entries: I,
+    /// The slots in a page; 1 unless sequences are paged.
+    pub page: I,
+}
+
+impl<I> Capacity<I> {
+    /// The same capacity, in another kind of integer.
+    pub fn map<J>(self, convert: impl Fn(I) -> J) -> Capacity<J> {
+        Capacity { entries: convert(self.entries), page: convert(self.page) }
+    }
+}
+
+impl Capacity<usize> {
+    /// The capacity of one of these tensors. Only k is ever paged.
+    pub fn of(views: &Operands<View>, side: Operand) -> Self {
+        let tokens = views[side].shape[2];
+        match views.get(Operand::PageTable).filter(|_| side == Operand::K) {
+            Some(table) => Self { entries: table.shape[3], page: tokens },
+            None => Self { entries: tokens, page: 1 },
+        }
+    }
+}
+
+/// One entry of a length operand, and the values that it may have. Any other is a [`Fault`](crate::Fault).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry<I> {
+    /// Which operand.
+    pub operand: Operand,
+    /// Which of its entries.
+    pub index: I,
+    /// The least sound value.
+    pub low: I,
+    /// The greatest.
+    pub high: I,
+}
+
 impl Sequences {
-    /// Whether every sequence fills its batch entry, so that the host knows all lengths.
+    /// Whether every sequence fills its batch entry, so that the host knows all lengths and places.
     pub fn is_dense(&self) -> bool {
-        self.storage == Storage::Batched && self.skipped.is_none() && self.used.is_none()
+        self.storage == Storage::Batched && self.skipped.is_none() && self.used.is_none() && !self.paged
     }
 
-    /// Locates sequence `b` on a token axis of `slots` entries; `read` gives one entry of a length operand.
+    /// Locates sequence `b`. `read` gives an entry's value, and is the place to notice that it is out of range.
     ///
-    /// A device cannot refuse a bad length without stalling the host, so the span is clamped into the tensor.
-    pub fn span<I: Integer>(&self, b: I, slots: I, read: impl Fn(Operand, I) -> I) -> Span<I> {
+    /// A device cannot refuse a bad length without stalling the host, so the span is clamped into the capacity.
+    pub fn span<I: Integer>(&self, b: I, capacity: Capacity<I>, mut read: impl FnMut(Entry<I>) -> I) -> Span<I> {
         let zero = I::constant(0);
+        let mut entry = |operand, index, low, high| read(Entry { operand, index, low, high }).clamped(low, high);
         let (first, end) = match self.storage {
             Storage::Packed(boundaries) => {
-                let first = read(boundaries, b).clamped(zero, slots);
-                (first, read(boundaries, b + I::constant(1)).clamped(first, slots))
+                let first = entry(boundaries, b, zero, capacity.entries);
+                (first, entry(boundaries, b + I::constant(1), first, capacity.entries))
             }
-            Storage::Batched | Storage::Pooled => (zero, slots),
+            Storage::Batched | Storage::Pooled => (zero, capacity.entries),
         };
-        let start = self.skipped.map_or(first, |skipped| first + read(skipped, b).clamped(zero, end - first));
+        let (first, end) = if self.paged { (first * capacity.page, end * capacity.page) } else { (first, end) };
+        let start = self.skipped.map_or(first, |skipped| first + entry(skipped, b, zero, end - first));
         let room = end - start;
-        Span { start, len: self.used.map_or(room, |used| read(used, b).clamped(zero, room)), room }
+        Span { start, len: self.used.map_or(room, |used| entry(used, b, zero, room)), room }
     }
 }
 

@@ -66,12 +66,14 @@ impl fmt::Display for DType {
 ///
 /// | Operand | Shape |
 /// |---|---|
-/// | q, k, v, out | `[B, H, tokens, features]`; `B` is 1 when sequences are packed |
+/// | q, qv, k, v, out | `[B, H, tokens, features]`; `B` is 1 when sequences are packed |
+/// | paged k, v | `[pages, Hkv, page, features]` |
+/// | page table | `[1, 1, B, entries]`; `B` is 1 for one list |
 /// | lse | `[B, Hq, tokens, 1]`; likewise |
 /// | stats | `[B, Hq, tokens, 2]`; likewise |
 /// | mask, bias | `[B or 1, Hq or 1, Sq or 1, Sk or 1]` |
 /// | lengths and boundaries | `[1, 1, 1, entries]` |
-/// | seed | `[1, 1, 1, 1]` |
+/// | seed, status | `[1, 1, 1, 1]` |
 /// | a gradient | that of its [`primal`](crate::Operand::primal) |
 ///
 /// An axis of size 1 has stride 0, so any index along it is valid.

@@ -39,6 +39,9 @@ impl Plan {
                 )));
             }
         }
+        if problem.keys.paged || problem.has(rapt_core::Operand::Qv) || problem.batch_invariant {
+            return Err(Error::Unsupported("the CPU takes no page_table, qv or batch_invariant".into()));
+        }
         // Both passes choose alike, so that backward finds the very scores that forward saw.
         let uses_pairs = dtype == DType::BF16 && !forward::has_few_rows(problem);
         let instruction_set = if uses_pairs { instruction_set } else { instruction_set.without_pairs() };

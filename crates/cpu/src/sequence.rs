@@ -49,14 +49,15 @@ pub(crate) fn locate(
     tensors: &Operands<Tensor>,
     unused: impl FnMut(usize, Range<usize>),
 ) -> Result<Vec<Sequence>> {
-    let slots = |sequences: &Sequences, index: usize, slots: usize| {
-        let span = sequences.span(index as i64, slots as i64, |operand, at| tensors[operand].integer(at as usize));
+    let slots = |sequences: &Sequences, index: usize, side| {
+        let capacity = problem.capacity(side).map(|size| size as i64);
+        let span = sequences.span(index as i64, capacity, |entry| tensors[entry.operand].integer(entry.index as usize));
         span.start as usize..(span.start + span.len) as usize
     };
     let sequence = |index| Sequence {
         index,
-        queries: slots(&problem.queries, index, problem.query_slots()),
-        keys: slots(&problem.keys, index, problem.key_slots()),
+        queries: slots(&problem.queries, index, Operand::Q),
+        keys: slots(&problem.keys, index, Operand::K),
         visibility: problem.visibility,
     };
     let mut sequences: Vec<_> =

@@ -35,6 +35,7 @@ pub fn options(options: &Bound<PyTuple>) -> PyResult<Options> {
         align: choice("align", &align)?,
         dropout: optional_number("dropout", &dropout)?.unwrap_or(0.0),
         deterministic: flag("deterministic", &deterministic)?,
+        ..Options::default()
     })
 }
 

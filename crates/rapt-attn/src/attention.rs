@@ -45,6 +45,18 @@ impl Attention {
         Self(Options { deterministic, ..self.0 })
     }
 
+    /// Requires a row to have the same bits alone, in any batch, in chunked prefill and in paged decode.
+    pub fn batch_invariant(self, batch_invariant: bool) -> Self {
+        Self(Options { batch_invariant, ..self.0 })
+    }
+
+    /// Says that v is the first columns of k, as in a latent cache, so that a kernel may fetch both at once.
+    ///
+    /// Each run checks that the two have one address.
+    pub fn v_in_k(self, v_in_k: bool) -> Self {
+        Self(Options { v_in_k, ..self.0 })
+    }
+
     /// Validates host tensors, and plans for any others with the same types, shapes and strides.
     ///
     /// The plan is of the backward pass if the tensors include gradients.

@@ -34,7 +34,8 @@ pub use device::Device;
 pub use half::{bf16, f16};
 pub use plan::Plan;
 pub use rapt_core::{
-    Accuracy, Addresses, Align, DType, Error, Layout, Operand, Operands, Options, Pass, Problem, Result, TensorSpec,
+    Accuracy, Addresses, Align, DType, Error, Fault, Layout, Operand, Operands, Options, Pass, Problem, Result,
+    TensorSpec,
 };
 pub use rapt_cuda::{Gpu, Stream, driver_version};
 pub use staging::Staged;

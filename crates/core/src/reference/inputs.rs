@@ -29,6 +29,8 @@ pub struct Head {
     /// The same, for its first key.
     pub first_key_row: usize,
     pub queries: Vec<Vec<f64>>,
+    /// The queries' second pieces, if they have any.
+    pub latent_queries: Option<Vec<Vec<f64>>>,
     pub keys: Vec<Vec<f64>>,
     pub values: Vec<Vec<f64>>,
 }
@@ -57,7 +59,7 @@ impl<'a> Inputs<'a> {
         let (wide, at) = (precision.of_sums(), |j| [head.sequence, head.index, i, j]);
         let scored: Vec<_> = (0..head.keys.len())
             .filter(|&j| self.sees(at(j), head.queries.len(), head.keys.len()))
-            .map(|j| (j, self.score(at(j), &head.queries[i], &head.keys[j], precision)))
+            .map(|j| (j, self.score(at(j), head, precision)))
             .filter(|&(_, score)| score != f64::NEG_INFINITY)
             .collect();
         let max = scored.iter().map(|&(_, score)| score).fold(f64::NEG_INFINITY, f64::max);
@@ -86,8 +88,9 @@ impl<'a> Inputs<'a> {
             first_query_row: row(Operand::Q, h, query_slots.start),
             first_key_row: row(Operand::K, kv_head, key_slots.start),
             queries: self.rows(Operand::Q, b, h, query_slots.clone()),
-            keys: self.rows(Operand::K, b, kv_head, key_slots.clone()),
-            values: self.rows(Operand::V, b, kv_head, key_slots),
+            latent_queries: problem.has(Operand::Qv).then(|| self.rows(Operand::Qv, b, h, query_slots.clone())),
+            keys: self.key_rows(Operand::K, b, kv_head, key_slots.clone()),
+            values: self.key_rows(Operand::V, b, kv_head, key_slots),
             query_slots,
         }
     }
@@ -103,8 +106,9 @@ impl<'a> Inputs<'a> {
     /// The slots that hold sequence `b`, on a token axis of `slots` entries.
     fn slots_of(&self, sequences: &Sequences, b: usize, slots: usize) -> Range<usize> {
         let entry = |operand, index| (self.element(operand, [0, 0, 0, index]) as usize).min(slots);
+        let unit = if sequences.paged { self.problem.views[Operand::K].shape[2] } else { 1 };
         let (mut start, mut end) = match sequences.storage {
-            Storage::Packed(boundaries) => (entry(boundaries, b), entry(boundaries, b + 1)),
+            Storage::Packed(boundaries) => (entry(boundaries, b) * unit, entry(boundaries, b + 1) * unit),
             Storage::Batched | Storage::Pooled => (0, slots),
         };
         if let Some(skipped) = sequences.skipped {
@@ -126,8 +130,12 @@ impl<'a> Inputs<'a> {
         !is_hidden && self.broadcast(Operand::Mask, index) != Some(0.0)
     }
 
-    fn score(&self, index: [usize; 4], query: &[f64], key: &[f64], precision: Precision) -> f64 {
-        let product = precision.dot(query, key);
+    fn score(&self, index @ [_, _, i, j]: [usize; 4], head: &Head, precision: Precision) -> f64 {
+        let (query, key) = (&head.queries[i], &head.keys[j]);
+        let product = match &head.latent_queries {
+            Some(latent) => precision.dot(&[&query[..], &latent[i]].concat(), &[&key[..], &head.values[j]].concat()),
+            None => precision.dot(query, key),
+        };
         let scaled = precision.round(product * self.problem.scale);
         let Some(bias) = self.broadcast(Operand::Bias, index) else { return scaled };
         if self.problem.views[Operand::Bias].dtype == precision.0 || precision.0 == DType::F64 {
@@ -146,7 +154,17 @@ impl<'a> Inputs<'a> {
             .collect()
     }
 
-    /// The element of a mask or a bias, if the call has one.
+    /// [`Self::rows`] of k or v, looked up in the page table if there is one.
+    fn key_rows(&self, operand: Operand, b: usize, head: usize, slots: Range<usize>) -> Vec<Vec<f64>> {
+        let size = self.problem.views[operand].shape[2];
+        let row = |slot: usize| match self.broadcast(Operand::PageTable, [0, 0, b, slot / size]) {
+            Some(page) => self.rows(operand, page as usize, head, slot % size..slot % size + 1),
+            None => self.rows(operand, b, head, slot..slot + 1),
+        };
+        slots.flat_map(row).collect()
+    }
+
+    /// The element of a mask, a bias or a page table, if the call has one.
     fn broadcast(&self, operand: Operand, index: [usize; 4]) -> Option<f64> {
         let shape = self.problem.views.get(operand)?.shape;
         Some(self.element(operand, std::array::from_fn(|axis| index[axis].min(shape[axis].saturating_sub(1)))))

@@ -1,8 +1,8 @@
 //! The core's definitions of sequences and visibility, run on the device.
 
-use std::ops::{Add, Sub};
+use std::ops::{Add, Mul, Sub};
 
-use rapt_core::{DType, Integer, Operand, Operands, Sequences, Span, Storage, Visibility};
+use rapt_core::{Capacity, DType, Integer, Operand, Operands, Sequences, Span, Storage, Visibility};
 use rapt_ptx::*;
 
 use super::addressing::Elements;
@@ -23,6 +23,13 @@ impl Sub for Int {
     type Output = Self;
     fn sub(self, other: Self) -> Self {
         Self(self.0 - other.0)
+    }
+}
+
+impl Mul for Int {
+    type Output = Self;
+    fn mul(self, other: Self) -> Self {
+        Self(self.0 * other.0)
     }
 }
 
@@ -95,7 +102,8 @@ impl Lengths {
 
     /// Where `sequence` lies.
     pub fn span(&self, sequence: I32) -> Span<I32> {
-        let span = self.sequences.span(Int(sequence), Int(self.slots), |table, index| Int(self.read(table, index.0)));
+        let capacity = Capacity { entries: Int(self.slots), page: Int::constant(1) };
+        let span = self.sequences.span(Int(sequence), capacity, |entry| Int(self.read(entry.operand, entry.index.0)));
         Span { start: span.start.0, len: span.len.0, room: span.room.0 }
     }
 

@@ -120,6 +120,12 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
             return refuse(format!("{} has head width {width}; on a GPU it must be 1 to {MAX_WIDTH}", operand.name()));
         }
     }
+    if let Some(operand) = [Operand::PageTable, Operand::Qv, Operand::Status].into_iter().find(|&it| problem.has(it)) {
+        return refuse(format!("{operand} was given, but no GPU kernel takes it"));
+    }
+    if problem.batch_invariant {
+        return refuse("batch_invariant is set, but no GPU kernel is".into());
+    }
     let units = grid::most_units(problem);
     if units > Problem::MAX_AXIS as u128 {
         return refuse(format!("q has {units} blocks of 64 rows; on a GPU it may have at most 2^30"));
