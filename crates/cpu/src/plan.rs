@@ -39,11 +39,8 @@ impl Plan {
                 )));
             }
         }
-        if problem.keys.paged || problem.has(rapt_core::Operand::Qv) || problem.batch_invariant {
-            return Err(Error::Unsupported("the CPU takes no page_table, qv or batch_invariant".into()));
-        }
         // Both passes choose alike, so that backward finds the very scores that forward saw.
-        let uses_pairs = dtype == DType::BF16 && !forward::has_few_rows(problem);
+        let uses_pairs = dtype == DType::BF16 && (problem.batch_invariant || !forward::has_few_rows(problem));
         let instruction_set = if uses_pairs { instruction_set } else { instruction_set.without_pairs() };
         let blocking = match problem.pass {
             Pass::Forward => forward::blocking(problem),

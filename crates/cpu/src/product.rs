@@ -5,7 +5,7 @@ use pulp::Simd;
 
 use crate::grid::Grid;
 use crate::isa::{Isa, MAX_LANES, Vector};
-use crate::tensor::{Dense, Element};
+use crate::tensor::{Dense, Element, Factors};
 
 /// The height of a register tile.
 pub(crate) const TILE_ROWS: usize = 6;
@@ -20,12 +20,10 @@ pub(crate) enum Earlier<'a> {
 }
 
 /// Adds `left·right` to `out`, or `leftᵀ·right` if `TRANSPOSED`.
-///
-/// `IN_PLACE` says that `right` is the caller's memory rather than a packed copy, and so is not yet in cache.
-pub(crate) struct Product<'a, I: Isa, E, const IN_PLACE: bool, const TRANSPOSED: bool = false> {
+pub(crate) struct Product<'a, I: Isa, R, const TRANSPOSED: bool = false> {
     /// `rows` rows, with a word for each row of `right`; or the other way round.
     pub left: Grid<'a, Vector<I>>,
-    pub right: Dense<'a, I, E>,
+    pub right: R,
     /// `rows` rows, as wide as those of `right`.
     pub out: Grid<'a, Vector<I>>,
     pub earlier: Earlier<'a>,
@@ -34,7 +32,7 @@ pub(crate) struct Product<'a, I: Isa, E, const IN_PLACE: bool, const TRANSPOSED:
     pub run: usize,
 }
 
-impl<I: Isa, E: Element, const IN_PLACE: bool, const TRANSPOSED: bool> Product<'_, I, E, IN_PLACE, TRANSPOSED> {
+impl<I: Isa, R: Factors<I>, const TRANSPOSED: bool> Product<'_, I, R, TRANSPOSED> {
     #[inline(never)]
     pub fn compute(mut self, isa: I) {
         let (height, words) =
@@ -89,9 +87,6 @@ impl<I: Isa, E: Element, const IN_PLACE: bool, const TRANSPOSED: bool> Product<'
                 for (index, factor) in factors.iter_mut().enumerate() {
                     // SAFETY: `compute` hands out only columns that `right` has.
                     *factor = unsafe { right.get(isa, step, column + index) };
-                    if IN_PLACE {
-                        right.prefetch(isa, step, column + index);
-                    }
                 }
                 for (row, sums) in sums.iter_mut().enumerate() {
                     // SAFETY: `compute` checked that `left` has that many rows and words, and the tile lies within.
@@ -138,22 +133,24 @@ pub(crate) fn dot_packed<'a, I: Isa, E: Element>(
     isa: I,
     left: Grid<'a, Vector<I>>,
     rows: usize,
-    right: Dense<'a, I, f32>,
+    right: Dense<'a, I>,
     out: Grid<'a, Vector<I>>,
+    earlier: Earlier<'a>,
 ) {
     // Their rounding is most of float32 attention's error, so those sums are kept short.
     let run = if size_of::<E>() == 4 { I::SHORT_RUN } else { usize::MAX };
-    Product::<_, _, false> { left, right, out, earlier: Earlier::Discarded, rows, run }.compute(isa);
+    Product::<_, _> { left, right, out, earlier, rows, run }.compute(isa);
 }
 
-/// `out = left·rightᵀ`, reading `right` in place. For a few rows this beats transposing it first.
+/// `left·rightᵀ`, reading `right` in place; it is added to `out` if `adds`. For a few rows this beats transposing it first.
 #[inline(never)]
-pub(crate) fn dot_rows<I: Isa, E: Element>(
+pub(crate) fn dot_rows<I: Isa>(
     isa: I,
     left: &Grid<Vector<I>>,
     rows: usize,
-    right: Dense<I, E>,
+    right: impl Factors<I>,
     out: &mut Grid<Vector<I>>,
+    adds: bool,
 ) {
     isa.enter(
         #[inline(always)]
@@ -163,10 +160,10 @@ pub(crate) fn dot_rows<I: Isa, E: Element>(
                 while top < rows {
                     let height = next_piece(rows - top, 4);
                     match height {
-                        4 => dot_tile::<I, E, 4>(isa, left, right, out, [top, column]),
-                        3 => dot_tile::<I, E, 3>(isa, left, right, out, [top, column]),
-                        2 => dot_tile::<I, E, 2>(isa, left, right, out, [top, column]),
-                        _ => dot_tile::<I, E, 1>(isa, left, right, out, [top, column]),
+                        4 => dot_tile::<I, 4>(isa, left, right, out, [top, column], adds),
+                        3 => dot_tile::<I, 3>(isa, left, right, out, [top, column], adds),
+                        2 => dot_tile::<I, 2>(isa, left, right, out, [top, column], adds),
+                        _ => dot_tile::<I, 1>(isa, left, right, out, [top, column], adds),
                     }
                     top += height;
                 }
@@ -177,20 +174,20 @@ pub(crate) fn dot_rows<I: Isa, E: Element>(
 
 /// Fills one vector in each of `HEIGHT` rows of `out`. Lanes past the last row of `right` repeat that row's.
 #[inline(always)]
-fn dot_tile<I: Isa, E: Element, const HEIGHT: usize>(
+fn dot_tile<I: Isa, const HEIGHT: usize>(
     isa: I,
     left: &Grid<Vector<I>>,
-    right: Dense<I, E>,
+    right: impl Factors<I>,
     out: &mut Grid<Vector<I>>,
     [top, column]: [usize; 2],
+    adds: bool,
 ) {
-    let left = Dense::<I, f32>::of_grid(left, top + HEIGHT, right.vectors());
+    let left = Dense::<I>::of_grid(left, top + HEIGHT, right.vectors());
     let mut unreduced = [[Vector::<I>::zeroed(); MAX_LANES]; HEIGHT];
     for lane in 0..I::LANES {
         let other = (column * I::LANES + lane).min(right.height() - 1);
         let mut sums = [Vector::<I>::zeroed(); HEIGHT];
         for index in 0..right.vectors() {
-            right.prefetch(isa, other, index);
             // SAFETY: `other` is clamped to `right`, which is not empty if it has this column.
             let factor = unsafe { right.get(isa, other, index) };
             for (row, sum) in sums.iter_mut().enumerate() {
@@ -203,7 +200,8 @@ fn dot_tile<I: Isa, E: Element, const HEIGHT: usize>(
         }
     }
     for (row, &vectors) in unreduced.iter().enumerate() {
-        out[top + row][column] = sum_each(isa, vectors);
+        let (out, sums) = (&mut out[top + row][column], sum_each(isa, vectors));
+        *out = if adds { isa.simd().add_f32s(*out, sums) } else { sums };
     }
 }
 

@@ -3,10 +3,10 @@
 use std::ops::{Range, RangeInclusive};
 
 use bytemuck::Pod;
-use rapt_core::Problem;
+use rapt_core::{Operand, Operands, Problem};
 
 use crate::sequence::Sequence;
-use crate::tensor::{Matrix, Tensor};
+use crate::tensor::{MAX_HEIGHT, Matrix, Tensor};
 
 /// How much a kernel takes at a time.
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +28,7 @@ impl Blocking {
         let width = (problem.qk_width() + problem.v_width()).max(1);
         Self {
             rows: (for_rows / width / band_rows).clamp(*bands.start(), *bands.end()) * band_rows,
-            keys: (for_keys / width / 64).clamp(1, 4) * 64,
+            keys: (for_keys / width / 64).clamp(1, MAX_HEIGHT / 64) * 64,
         }
     }
 }
@@ -93,11 +93,18 @@ impl<'a> Tile<'a> {
         self.sequence.key_end(position.query).min(block.end).saturating_sub(block.start)
     }
 
-    /// The rows of k or v that hold the keys in `block`.
+    /// The rows of k or v that hold the keys in `block`, which is not empty.
     #[inline(always)]
-    pub fn key_rows<T: Pod>(&self, tensor: Tensor, block: &Range<usize>) -> Matrix<T> {
-        let first = self.sequence.keys.start;
-        tensor.matrix(self.sequence.index, self.kv_head, first + block.start..first + block.end)
+    pub fn key_rows<T: Pod>(&self, tensors: &Operands<Tensor>, operand: Operand, block: &Range<usize>) -> Matrix<T> {
+        let Sequence { index, ref keys, .. } = *self.sequence;
+        let (tensor, table) = (tensors[operand], tensors.get(Operand::PageTable));
+        // An unpaged batch entry is one page.
+        let (size, first) = (tensor.tokens(), keys.start + block.start);
+        let runs = (first / size..keys.end.div_ceil(size)).map(|column| {
+            let page = table.map_or(index, |table| table.integer_at(index, column) as usize);
+            (page, first.saturating_sub(column * size)..size.min(keys.end - column * size))
+        });
+        Matrix::new(tensor, self.kv_head, block.len(), runs)
     }
 }
 

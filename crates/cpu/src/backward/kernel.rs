@@ -117,13 +117,13 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             || {
                 let mut work = self.load_tile(tile, self.block_keys.min(keys.len()), scratch);
                 for block in pieces(keys, self.block_keys) {
-                    let [k, v] = [K, V].map(|operand| tile.key_rows::<E>(self.tensors[operand], &block));
-                    pack::keys(isa, k, &mut work.keys);
+                    let [k, v] = [K, V].map(|operand| tile.key_rows::<E>(self.tensors, operand, &block));
+                    pack::keys(isa, &k, &mut work.keys);
                     if targets.need_dscores() {
-                        pack::keys(isa, v, &mut work.values);
+                        pack::keys(isa, &v, &mut work.values);
                     }
                     if targets.dq {
-                        pack::values(isa, k, &mut work.key_rows);
+                        pack::values(isa, &k, &mut work.key_rows);
                     }
                     for band in pieces(0..tile.rows.len(), band_rows(tile.rows.len())) {
                         self.sweep_band(tile, band, &block, &mut work, targets);
@@ -153,11 +153,11 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         let (need_dscores, earlier, run) = (targets.need_dscores(), Earlier::Kept, usize::MAX);
 
         let keys = Dense::of_grid(&work.keys, self.words(K), vectors);
-        product::dot_packed::<I, E>(isa, work.queries.below(top), rows, keys, work.weights.below(0));
+        product::dot_packed::<I, E>(isa, work.queries.below(top), rows, keys, work.weights.below(0), Earlier::Discarded);
         self.scorer.apply(isa, tile, band.clone(), block, &mut work.weights, &mut work.registers);
         if need_dscores {
             let values = Dense::of_grid(&work.values, self.words(V), vectors);
-            product::dot_packed::<I, E>(isa, work.douts.below(top), rows, values, work.gradients.below(0));
+            product::dot_packed::<I, E>(isa, work.douts.below(top), rows, values, work.gradients.below(0), Earlier::Discarded);
         }
 
         for (row, query) in work.rows[band].iter().enumerate() {
@@ -185,7 +185,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         if targets.dq {
             let right = Dense::of_grid(&work.key_rows, seen.div_ceil(I::PER_WORD), self.vectors(K));
             let (left, out) = (work.gradients.below(0), work.dq.below(top));
-            Product::<_, _, false> { left, right, out, earlier, rows, run }.compute(isa);
+            Product::<_, _> { left, right, out, earlier, rows, run }.compute(isa);
         }
         let first_row = tile.sequence.keys.start + block.start - targets.first_slot;
         for (sums, left, right, width) in [
@@ -196,7 +196,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             let left = pack::columnwise(isa, left.below(0), [rows, vectors], spare_left.below(0));
             let right = pack::columnwise(isa, right.below(top), [rows, width], spare_right.below(0));
             let (right, out) = (Dense::of_grid(&right, rows.div_ceil(I::PER_WORD), width), sums.below(first_row));
-            Product::<_, _, false, true> { left, right, out, earlier, rows: seen, run }.compute(isa);
+            Product::<_, _, true> { left, right, out, earlier, rows: seen, run }.compute(isa);
         }
     }
 

@@ -15,7 +15,7 @@ use crate::pack;
 use crate::product::{self, Earlier, Product};
 use crate::score::{self, Scorer};
 use crate::softmax::{Normaliser, Softmax};
-use crate::tensor::{Dense, Element, Tensor};
+use crate::tensor::{Dense, Element, InPlace, Matrix, Tensor};
 use crate::tile::{Blocking, Tile, pieces};
 
 /// The forward pass of one call, for inputs of type `E`.
@@ -60,6 +60,8 @@ struct Work<'a, V> {
     queries: Grid<'a, V>,
     /// The block's keys, packed.
     keys: Grid<'a, V>,
+    /// The queries' second pieces, and the block's values packed as keys; empty without qv.
+    latent: [Grid<'a, V>; 2],
     /// The block's values, packed.
     values: Grid<'a, V>,
     /// The band's scores, and then its weights.
@@ -76,7 +78,7 @@ struct Block<'a, I, E> {
     /// Their places in the sequence.
     keys: Range<usize>,
     /// The keys and the values, unless they were packed.
-    in_place: Option<(Dense<'a, I, E>, Dense<'a, I, E>)>,
+    in_place: Option<(InPlace<'a, I, E>, InPlace<'a, I, E>)>,
 }
 
 impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
@@ -105,12 +107,17 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             || {
                 let key_end = tile.key_end();
                 let (mut work, mut progress) = self.allot(tile, self.block_keys.min(key_end), scratch);
-                self.load_queries(tile, &mut work.queries);
+                self.load_queries(tile, Operand::Q, &mut work.queries);
+                if self.problem.has(Operand::Qv) {
+                    self.load_queries(tile, Operand::Qv, &mut work.latent[0]);
+                }
 
                 let blocks = key_end.div_ceil(self.block_keys);
                 for block in blocks * split / splits..blocks * (split + 1) / splits {
                     let keys = block * self.block_keys..key_end.min((block + 1) * self.block_keys);
-                    let block = self.load_block(tile, keys, &mut work);
+                    let k = tile.key_rows(self.tensors, Operand::K, &keys);
+                    let v = tile.key_rows(self.tensors, Operand::V, &keys);
+                    let block = self.load_block(tile, keys, [&k, &v], &mut work);
                     for band in pieces(0..tile.rows.len(), BAND_ROWS) {
                         self.attend_band(tile, band, &block, &mut work, &mut progress);
                     }
@@ -135,11 +142,25 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         }
         let (isa, top, rows, vectors) = (self.isa, band.start, band.len(), seen.div_ceil(I::LANES));
 
-        let (left, mut out) = (work.queries.below(top), work.scores.below(0));
-        if let Some((keys, _)) = block.in_place {
-            product::dot_rows(isa, &left, rows, keys, &mut out);
-        } else {
-            product::dot_packed::<I, E>(isa, left, rows, Dense::of_grid(&work.keys, self.query_words(), vectors), out);
+        let [latent_queries, latent_keys] = &mut work.latent;
+        let (keys, values) = block.in_place.unzip();
+        let factors =
+            [(Operand::Q, &mut work.queries, &work.keys, keys), (Operand::Qv, latent_queries, latent_keys, values)];
+        for (operand, queries, packed, in_place) in factors.into_iter().filter(|factor| self.problem.has(factor.0)) {
+            let (left, mut out, adds) = (queries.below(top), work.scores.below(0), operand == Operand::Qv);
+            if let Some(right) = in_place {
+                product::dot_rows(isa, &left, rows, right, &mut out, adds);
+            } else {
+                let right = Dense::of_grid(packed, self.words(operand), vectors);
+                product::dot_packed::<I, E>(
+                    isa,
+                    left,
+                    rows,
+                    right,
+                    out,
+                    if adds { Earlier::Kept } else { Earlier::Discarded },
+                );
+            }
         }
 
         self.scorer.apply(isa, tile, band.clone(), &block.keys, &mut work.scores, &mut work.registers);
@@ -153,11 +174,11 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
 
         let (left, out) = (work.scores.below(0), progress.sums.below(top));
         let (earlier, run) = (Earlier::Scaled(&carries), usize::MAX);
-        if let Some((_, right)) = block.in_place {
-            Product::<_, _, true> { left, right, out, earlier, rows, run }.compute(isa);
+        if let Some(right) = values {
+            Product::<_, _> { left, right, out, earlier, rows, run }.compute(isa);
         } else {
             let right = Dense::of_grid(&work.values, seen.div_ceil(I::PER_WORD), self.value_vectors());
-            Product::<_, _, false> { left, right, out, earlier, rows, run }.compute(isa);
+            Product::<_, _> { left, right, out, earlier, rows, run }.compute(isa);
         }
     }
 
@@ -235,11 +256,13 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         keys: usize,
         scratch: &'s mut Scratch,
     ) -> (Work<'s, Vector<I>>, Progress<'s, Vector<I>>) {
-        let (query_vectors, key_vectors) = (self.query_words().div_ceil(I::LANES), keys.div_ceil(I::LANES));
-        let rows = tile.rows.len();
-        let [queries, keys, values, scores, registers, kept, sums, normalisers] = scratch.grids([
+        let [query_vectors, latent_vectors] = [Operand::Q, Operand::Qv].map(|it| self.words(it).div_ceil(I::LANES));
+        let (rows, key_vectors) = (tile.rows.len(), keys.div_ceil(I::LANES));
+        let [queries, keys, latent @ .., values, scores, registers, kept, sums, normalisers] = scratch.grids([
             [rows, query_vectors],
             [query_vectors * I::LANES, key_vectors],
+            [rows, latent_vectors],
+            [latent_vectors * I::LANES, key_vectors],
             [key_vectors * I::LANES / I::PER_WORD, self.value_vectors()],
             [BAND_ROWS, key_vectors],
             [self.problem.score.ops().len(), key_vectors],
@@ -251,32 +274,42 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         normalisers.fill(self.softmax.start());
         sums.vectors.fill(Zeroable::zeroed());
         let dropper = Dropper::new(self.problem, self.tensors, tile);
-        (Work { queries, keys, values, scores, registers, dropper, kept }, Progress { sums, normalisers })
+        (Work { queries, keys, latent, values, scores, registers, dropper, kept }, Progress { sums, normalisers })
     }
 
     #[inline(always)]
-    fn load_queries(&self, tile: &Tile, queries: &mut Grid<Vector<I>>) {
+    fn load_queries(&self, tile: &Tile, operand: Operand, queries: &mut Grid<Vector<I>>) {
         for (row, position) in tile.positions(0..tile.rows.len()).enumerate() {
-            self.tensors[Operand::Q].row::<E>(tile.index(position)).copy_words(self.isa, &mut queries[row]);
+            self.tensors[operand].row::<E>(tile.index(position)).copy_words(self.isa, &mut queries[row]);
         }
     }
 
     #[inline(always)]
-    fn load_block(&self, tile: &Tile, keys: Range<usize>, work: &mut Work<Vector<I>>) -> Block<'a, I, E> {
-        let [k, v] = [Operand::K, Operand::V].map(|operand| tile.key_rows::<E>(self.tensors[operand], &keys));
-        // Reading in place sums in another order, and backward has to find the same scores to the last bit.
-        let may_skip_packing = !I::PAIRS && tile.rows.len() <= FEW_ROWS && !self.problem.has(Operand::Stats);
-        let in_place = Dense::of_matrix(k).zip(Dense::of_matrix(v)).filter(|_| may_skip_packing);
+    fn load_block<'m>(
+        &self,
+        tile: &Tile,
+        keys: Range<usize>,
+        [k, v]: [&'m Matrix<E>; 2],
+        work: &mut Work<Vector<I>>,
+    ) -> Block<'m, I, E> {
+        // Reading in place sums in another order, but backward, or another batch, may have to find the same scores.
+        let is_order_free = !self.problem.has(Operand::Stats) && !self.problem.batch_invariant;
+        let may_skip_packing = !I::PAIRS && tile.rows.len() <= FEW_ROWS && is_order_free;
+        let in_place = InPlace::new(k).zip(InPlace::new(v)).filter(|_| may_skip_packing);
         if in_place.is_none() {
             pack::keys(self.isa, k, &mut work.keys);
             pack::values(self.isa, v, &mut work.values);
+            if self.problem.has(Operand::Qv) {
+                pack::keys(self.isa, v, &mut work.latent[1]);
+            }
         }
         Block { keys, in_place }
     }
 
+    /// The words in a row of q or of qv; none if the call does not have it.
     #[inline(always)]
-    fn query_words(&self) -> usize {
-        self.problem.qk_width().div_ceil(I::PER_WORD)
+    fn words(&self, operand: Operand) -> usize {
+        self.problem.views.get(operand).map_or(0, |view| view.shape[3].div_ceil(I::PER_WORD))
     }
 
     #[inline(always)]

@@ -67,7 +67,9 @@ impl Schedule {
             tiles += kv_heads * (group * sequence.queries.len()).div_ceil(tile_rows);
         }
         let longest = sequences.iter().map(|sequence| sequence.keys.len()).max().unwrap_or(0);
-        let splits = (wanted / tiles.max(1)).min(longest / (2 * blocking.keys)).max(1);
+        // Where keys are split depends on the whole call.
+        let most_splits = if problem.batch_invariant { 1 } else { longest / (2 * blocking.keys) };
+        let splits = (wanted / tiles.max(1)).min(most_splits).max(1);
         Ok(Self { sequences, first_tiles, group, tile_rows, tiles, splits, workers })
     }
 

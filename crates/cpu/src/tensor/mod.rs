@@ -1,14 +1,15 @@
-//! The caller's memory. Every access but [`Dense::get`] is checked against the tensor's view.
+//! The caller's memory. Every access but [`Factors::get`] is checked against the tensor's view.
 
-use std::marker::PhantomData;
+mod matrix;
+
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 use rapt_core::{DType, View};
 
-use crate::grid::Grid;
-use crate::isa::{Isa, MAX_LANES, Vector, lanes, lanes_mut};
+use crate::isa::{Isa, Vector, lanes, lanes_mut};
+pub(crate) use matrix::{Dense, Factors, InPlace, MAX_HEIGHT, Matrix};
 
 const CACHE_LINE: usize = 64;
 /// How far ahead rows are fetched. The hardware does not follow rows that lie pages apart.
@@ -85,6 +86,11 @@ impl<'a> Tensor<'a> {
         self.view.dtype
     }
 
+    /// The length of the token axis.
+    pub fn tokens(self) -> usize {
+        self.view.shape[2]
+    }
+
     /// The row at (batch entry, head, token), with each index clamped to its axis.
     #[inline(always)]
     pub fn row<T: Pod>(self, index: [usize; 3]) -> Row<T> {
@@ -96,13 +102,6 @@ impl<'a> Tensor<'a> {
             width = if shape[axis] == 0 { 0 } else { width };
         }
         Row { first, width, step: if width > 1 { strides[3] } else { 1 } }
-    }
-
-    /// The rows of one head that lie in `tokens`.
-    #[inline(always)]
-    pub fn matrix<T: Pod>(self, entry: usize, head: usize, tokens: Range<usize>) -> Matrix<T> {
-        assert!(tokens.end <= self.view.shape[2]);
-        Matrix { top: self.row([entry, head, tokens.start]), height: tokens.len(), step: self.view.strides[2] }
     }
 
     /// Starts fetching the row a few tokens past `index`, which need not exist.
@@ -140,64 +139,15 @@ impl<'a> Tensor<'a> {
 
     /// One entry of a length operand, or the seed.
     pub fn integer(self, index: usize) -> i64 {
+        self.integer_at(0, index)
+    }
+
+    /// One entry of a table with a row for each sequence.
+    pub fn integer_at(self, row: usize, index: usize) -> i64 {
         match self.dtype() {
-            DType::I32 => self.row::<i32>([0; 3]).get(index).into(),
-            _ => self.row::<i64>([0; 3]).get(index),
+            DType::I32 => self.row::<i32>([0, 0, row]).get(index).into(),
+            _ => self.row::<i64>([0, 0, row]).get(index),
         }
-    }
-}
-
-/// Evenly spaced rows of a tensor.
-#[derive(Clone, Copy)]
-pub(crate) struct Matrix<T> {
-    top: Row<T>,
-    height: usize,
-    step: isize,
-}
-
-impl<T: Pod> Matrix<T> {
-    #[inline(always)]
-    pub fn height(self) -> usize {
-        self.height
-    }
-
-    #[inline(always)]
-    pub fn width(self) -> usize {
-        self.top.width
-    }
-
-    /// Row `index`, which is empty past the matrix's end.
-    #[inline(always)]
-    pub fn row(self, index: usize) -> Row<T> {
-        let width = if index < self.height { self.top.width } else { 0 };
-        Row { first: self.top.first.wrapping_offset(index as isize * self.step), width, ..self.top }
-    }
-
-    /// Starts fetching the row that lies a few below row `index`.
-    #[inline(always)]
-    pub fn prefetch(self, isa: impl Isa, index: usize) {
-        self.row(index + PREFETCH_ROWS).prefetch(isa, 0..self.top.width);
-    }
-}
-
-impl<E: Element> Matrix<E> {
-    /// [`Row::words`] of as many rows from `first` on as a vector has lanes.
-    #[inline(always)]
-    pub fn square<I: Isa>(self, isa: I, first: usize, index: usize) -> [Vector<I>; MAX_LANES] {
-        let (mut square, width) = ([Zeroable::zeroed(); MAX_LANES], I::LANES * I::PER_WORD);
-        if first + I::LANES <= self.height && self.top.has_run(index * width..(index + 1) * width) {
-            // One check has covered every row, and a constant shape lets the compiler drop theirs.
-            for (row, words) in square[..I::LANES].iter_mut().enumerate() {
-                let start =
-                    self.top.first.wrapping_offset((first + row) as isize * self.step).wrapping_add(index * width);
-                *words = Row { first: start, width, step: 1 }.words(isa, 0);
-            }
-        } else {
-            for (row, words) in square[..I::LANES].iter_mut().enumerate() {
-                *words = self.row(first + row).words(isa, index);
-            }
-        }
-        square
     }
 }
 
@@ -351,65 +301,5 @@ impl<E: Element> Row<E> {
                 self.set(column, element);
             }
         }
-    }
-}
-
-/// Evenly spaced rows of whole vectors, which inner loops read without checks.
-#[derive(Clone, Copy)]
-pub(crate) struct Dense<'a, I, E> {
-    first: *const E,
-    step: isize,
-    height: usize,
-    vectors: usize,
-    memory: PhantomData<&'a I>,
-}
-
-impl<'a, I: Isa> Dense<'a, I, f32> {
-    #[inline(always)]
-    pub fn of_grid(grid: &'a Grid<Vector<I>>, height: usize, vectors: usize) -> Self {
-        assert!(height * grid.stride <= grid.vectors.len() && vectors <= grid.stride);
-        let step = (grid.stride * I::LANES) as isize;
-        Self { first: grid.vectors.as_ptr().cast(), step, height, vectors, memory: PhantomData }
-    }
-}
-
-impl<I: Isa, E: Element> Dense<'_, I, E> {
-    /// The matrix, if its rows are contiguous and fill their last vector.
-    #[inline(always)]
-    pub fn of_matrix(Matrix { top, height, step }: Matrix<E>) -> Option<Self> {
-        let dense = Self { first: top.first, step, height, vectors: top.width / I::LANES, memory: PhantomData };
-        (top.step == 1 && top.width.is_multiple_of(I::LANES)).then_some(dense)
-    }
-
-    #[inline(always)]
-    pub fn height(self) -> usize {
-        self.height
-    }
-
-    #[inline(always)]
-    pub fn vectors(self) -> usize {
-        self.vectors
-    }
-
-    /// # Safety
-    ///
-    /// `row` must be less than the height, and `index` than the number of vectors.
-    #[inline(always)]
-    pub unsafe fn get(self, isa: I, row: usize, index: usize) -> Vector<I> {
-        // SAFETY: the vector is inside the matrix.
-        E::widen(isa, unsafe { self.at(row, index).read_unaligned() })
-    }
-
-    /// Starts fetching the vector that lies a few rows below this one.
-    #[inline(always)]
-    pub fn prefetch(self, isa: I, row: usize, index: usize) {
-        if (index * size_of::<E::Lanes<I>>()).is_multiple_of(CACHE_LINE) {
-            isa.prefetch(self.at(row + PREFETCH_ROWS, index).cast());
-        }
-    }
-
-    #[inline(always)]
-    fn at(self, row: usize, index: usize) -> *const E::Lanes<I> {
-        self.first.wrapping_offset(row as isize * self.step).cast::<E::Lanes<I>>().wrapping_add(index)
     }
 }

@@ -1,0 +1,177 @@
+//! Several rows at a time: a block of keys or values, and the right-hand factor of a product.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{CACHE_LINE, Element, PREFETCH_ROWS, Row, Tensor};
+use crate::grid::Grid;
+use crate::isa::{Isa, MAX_LANES, Vector};
+
+/// The most rows in a [`Matrix`].
+pub(crate) const MAX_HEIGHT: usize = 256;
+
+/// Rows of a tensor. Each is listed by its address, since pages may lie anywhere.
+pub(crate) struct Matrix<T> {
+    /// The rows, and then the few that follow them, to be fetched ahead.
+    firsts: [*mut T; MAX_HEIGHT + PREFETCH_ROWS],
+    height: usize,
+    width: usize,
+    step: isize,
+}
+
+impl<T: Pod> Matrix<T> {
+    /// The first `height` of a head's rows in `runs`, each of which is a batch entry or a page, and slots in it.
+    #[inline(always)]
+    pub fn new(tensor: Tensor, head: usize, height: usize, runs: impl Iterator<Item = (usize, Range<usize>)>) -> Self {
+        assert!(height <= MAX_HEIGHT);
+        let Row { width, step, .. } = tensor.row::<T>([0; 3]);
+        let mut firsts = [ptr::null_mut(); MAX_HEIGHT + PREFETCH_ROWS];
+        let (mut listed, wanted) = (0, height + PREFETCH_ROWS);
+        for (entry, slots) in runs {
+            assert!(slots.end <= tensor.view.shape[2]);
+            let (top, end) = (tensor.row::<T>([entry, head, slots.start]).first, wanted.min(listed + slots.len()));
+            for (row, first) in firsts[listed..end].iter_mut().enumerate() {
+                *first = top.wrapping_offset(row as isize * tensor.view.strides[2]);
+            }
+            listed = end;
+            if listed == wanted {
+                break;
+            }
+        }
+        assert!(listed >= height);
+        // Fetching ahead from a null address would walk the page tables.
+        let last = firsts[listed.saturating_sub(1)];
+        firsts[listed..wanted].fill(last);
+        Self { firsts, height, width, step }
+    }
+
+    #[inline(always)]
+    pub fn height(&self) -> usize {
+        self.height
+    }
+
+    #[inline(always)]
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// Row `index`, which is empty past the matrix's end.
+    #[inline(always)]
+    pub fn row(&self, index: usize) -> Row<T> {
+        let width = if index < self.height { self.width } else { 0 };
+        Row { first: self.firsts[index], width, step: self.step }
+    }
+
+    /// Starts fetching the row that lies a few below row `index`.
+    #[inline(always)]
+    pub fn prefetch(&self, isa: impl Isa, index: usize) {
+        if index < self.height {
+            self.row(index + PREFETCH_ROWS).prefetch(isa, 0..self.width);
+        }
+    }
+}
+
+impl<E: Element> Matrix<E> {
+    /// [`Row::words`] of as many rows from `first` on as a vector has lanes.
+    #[inline(always)]
+    pub fn square<I: Isa>(&self, isa: I, first: usize, index: usize) -> [Vector<I>; MAX_LANES] {
+        let (mut square, width) = ([Zeroable::zeroed(); MAX_LANES], I::LANES * I::PER_WORD);
+        if first + I::LANES <= self.height && self.row(first).has_run(index * width..(index + 1) * width) {
+            // One check has covered every row, and a constant shape lets the compiler drop theirs.
+            for (words, start) in square.iter_mut().zip(&self.firsts[first..][..I::LANES]) {
+                *words = Row { first: start.wrapping_add(index * width), width, step: 1 }.words(isa, 0);
+            }
+        } else {
+            for (row, words) in square[..I::LANES].iter_mut().enumerate() {
+                *words = self.row(first + row).words(isa, index);
+            }
+        }
+        square
+    }
+}
+
+/// Rows of whole vectors, which inner loops read without checks.
+pub(crate) trait Factors<I: Isa>: Copy {
+    fn height(self) -> usize;
+
+    fn vectors(self) -> usize;
+
+    /// # Safety
+    ///
+    /// `row` must be less than the height, and `index` than the number of vectors.
+    unsafe fn get(self, isa: I, row: usize, index: usize) -> Vector<I>;
+}
+
+/// Rows of a grid, which are in cache.
+#[derive(Clone, Copy)]
+pub(crate) struct Dense<'a, I: Isa> {
+    first: *const Vector<I>,
+    stride: usize,
+    height: usize,
+    vectors: usize,
+    memory: PhantomData<&'a I>,
+}
+
+impl<'a, I: Isa> Dense<'a, I> {
+    #[inline(always)]
+    pub fn of_grid(grid: &'a Grid<Vector<I>>, height: usize, vectors: usize) -> Self {
+        assert!(height * grid.stride <= grid.vectors.len() && vectors <= grid.stride);
+        Self { first: grid.vectors.as_ptr(), stride: grid.stride, height, vectors, memory: PhantomData }
+    }
+}
+
+impl<I: Isa> Factors<I> for Dense<'_, I> {
+    #[inline(always)]
+    fn height(self) -> usize {
+        self.height
+    }
+
+    #[inline(always)]
+    fn vectors(self) -> usize {
+        self.vectors
+    }
+
+    #[inline(always)]
+    unsafe fn get(self, _: I, row: usize, index: usize) -> Vector<I> {
+        // SAFETY: the vector is inside the grid.
+        unsafe { self.first.add(row * self.stride + index).read() }
+    }
+}
+
+/// Rows in the caller's memory. Reading one starts fetching the one that lies a few below.
+#[derive(Clone, Copy)]
+pub(crate) struct InPlace<'a, I, E>(&'a Matrix<E>, PhantomData<I>);
+
+impl<'a, I: Isa, E: Element> InPlace<'a, I, E> {
+    /// The matrix, if its rows are contiguous and fill their last vector.
+    #[inline(always)]
+    pub fn new(matrix: &'a Matrix<E>) -> Option<Self> {
+        (matrix.step == 1 && matrix.width.is_multiple_of(I::LANES)).then_some(Self(matrix, PhantomData))
+    }
+}
+
+impl<I: Isa, E: Element> Factors<I> for InPlace<'_, I, E> {
+    #[inline(always)]
+    fn height(self) -> usize {
+        self.0.height
+    }
+
+    #[inline(always)]
+    fn vectors(self) -> usize {
+        self.0.width / I::LANES
+    }
+
+    #[inline(always)]
+    unsafe fn get(self, isa: I, row: usize, index: usize) -> Vector<I> {
+        // SAFETY: the list has room for the rows that are fetched ahead.
+        let at = |row: usize| unsafe { self.0.firsts.get_unchecked(row) }.cast::<E::Lanes<I>>().wrapping_add(index);
+        if (index * size_of::<E::Lanes<I>>()).is_multiple_of(CACHE_LINE) {
+            isa.prefetch(at(row + PREFETCH_ROWS).cast());
+        }
+        // SAFETY: the vector is inside the matrix.
+        E::widen(isa, unsafe { at(row).read_unaligned() })
+    }
+}
