@@ -72,6 +72,14 @@ impl Buffer {
         Self { view, axes: axes.to_vec(), offset, words: vec![u128::from_ne_bytes([FILL; 16]); bytes / 16 + 2] }
     }
 
+    /// A vector, or with several `rows` of one length a table.
+    pub fn of_integers(dtype: DType, rows: &[Vec<i64>], is_table: bool, arrangement: Arrangement) -> Self {
+        let shape = [1, 1, rows.len(), rows.first().map_or(0, Vec::len)];
+        let mut buffer = Self::new(dtype, shape, &[2, 3][usize::from(!is_table)..], arrangement);
+        buffer.update(|[.., row, column], _| rows[row][column] as f64);
+        buffer
+    }
+
     /// A blank tensor of the same shape.
     pub fn like(&self, dtype: DType, arrangement: Arrangement) -> Self {
         Self::new(dtype, self.view.shape, &self.axes, arrangement)
@@ -79,6 +87,10 @@ impl Buffer {
 
     pub fn dtype(&self) -> DType {
         self.view.dtype
+    }
+
+    pub fn shape(&self) -> [usize; 4] {
+        self.view.shape
     }
 
     pub fn indices(&self) -> impl Iterator<Item = [usize; 4]> + use<> {
@@ -120,7 +132,15 @@ impl Buffer {
     }
 
     pub fn tensor(&self) -> Tensor<'_> {
-        let (shape, strides) = self.shown();
+        self.first_columns(self.view.shape[3])
+    }
+
+    /// The tensor's first `width` columns.
+    pub fn first_columns(&self, width: usize) -> Tensor<'_> {
+        let (mut shape, strides) = self.shown();
+        if let Some(place) = self.axes.iter().position(|&axis| axis == 3) {
+            shape[place] = width;
+        }
         Tensor::from_bytes(bytemuck::cast_slice(&self.words), self.view.dtype, &shape).strided(self.offset, &strides)
     }
 

@@ -14,6 +14,8 @@ pub struct Case {
     pub width: usize,
     pub v_width: usize,
     pub options: Options,
+    /// Whether `qv` is given. It is arranged as q is.
+    pub qv: bool,
     pub queries: Side,
     pub keys: Side,
     pub mask: Option<Table>,
@@ -78,6 +80,11 @@ pub enum Form {
     Batched,
     Packed,
     Pooled,
+    /// Keys in shuffled pages of this size, and whether the table is one list. Its unused entries hold garbage.
+    Paged {
+        size: usize,
+        listed: bool,
+    },
 }
 
 /// A mask or a bias.
@@ -104,6 +111,7 @@ impl Case {
             width: 64,
             v_width: 64,
             options: Options::default(),
+            qv: false,
             queries,
             keys,
             mask: None,
@@ -126,6 +134,15 @@ impl Case {
         Self { options: Options { dropout, ..self.options }, ..self }
     }
 
+    pub fn batch_invariant(self) -> Self {
+        Self { options: Options { batch_invariant: true, ..self.options }, ..self }
+    }
+
+    /// Makes v the first columns of k.
+    pub fn v_in_k(self) -> Self {
+        Self { options: Options { v_in_k: true, ..self.options }, ..self }
+    }
+
     pub fn trained(self) -> Self {
         Self { backward: Some(Backward::default()), ..self }
     }
@@ -144,7 +161,8 @@ impl Case {
 
     /// The standard deviation of the scaled scores.
     pub fn score_spread(&self) -> f64 {
-        self.amplitude.powi(2) * self.options.scale.map_or(1.0, |scale| scale.abs() * (self.width as f64).sqrt())
+        let width = self.width + if self.qv { self.v_width } else { 0 };
+        self.amplitude.powi(2) * self.options.scale.map_or(1.0, |scale| scale.abs() * (width as f64).sqrt())
     }
 }
 
@@ -159,6 +177,10 @@ impl Side {
 
     pub fn padded(lengths: &[usize], spare: usize) -> Self {
         Self { lengths: lengths.to_vec(), used: true, spare: [0, spare], ..Self::dense(0, 0) }
+    }
+
+    pub fn paged(lengths: &[usize], size: usize, listed: bool) -> Self {
+        Self { form: Form::Paged { size, listed }, ..Self::padded(lengths, 1) }
     }
 
     pub fn is_dense(&self) -> bool {

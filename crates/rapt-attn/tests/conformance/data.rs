@@ -1,13 +1,13 @@
 //! The tensors of a case. Every slot outside the sequences holds NaN, and so do the outputs.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use fastrand::Rng;
-use rapt_attn::{DType, Layout, Operand, Tensors};
+use rapt_attn::{DType, Operand, Tensors};
 
 use crate::buffer::{Arrangement, Buffer};
-use crate::case::{Backward, Case, Form, Side, Table};
+use crate::case::{Backward, Case, Form, Table};
+use crate::placement::Placement;
 
 #[derive(Clone)]
 pub struct Data {
@@ -15,6 +15,7 @@ pub struct Data {
     pub out: Buffer,
     pub lse: Option<Buffer>,
     pub stats: Option<Buffer>,
+    pub status: Option<Buffer>,
     /// dout, and any dlse.
     pub incoming: HashMap<Operand, Buffer>,
     pub gradients: HashMap<Operand, Buffer>,
@@ -22,36 +23,22 @@ pub struct Data {
     pub keys: Placement,
 }
 
-/// Where one side's sequences lie.
-#[derive(Clone)]
-pub struct Placement {
-    form: Form,
-    slots: usize,
-    boundaries: Vec<usize>,
-    spans: Vec<Range<usize>>,
-}
-
 impl Data {
     pub fn new(case: &Case) -> Self {
         let rng = &mut Rng::with_seed(case.seed);
         let (queries, keys) = (Placement::new(&case.queries, rng), Placement::new(&case.keys, rng));
         let [q, k, v, out] = case.arrangements;
-        let blank = |placement: &Placement, dtype, heads, width, arrangement| {
-            let axes: &[_] = match (placement.form, case.options.layout) {
-                (Form::Batched, Layout::Bshd) => &[0, 2, 1, 3],
-                (Form::Batched, Layout::Bhsd) => &[0, 1, 2, 3],
-                _ => &[2, 1, 3],
-            };
-            Buffer::new(dtype, placement.shape(heads, width), axes, arrangement)
-        };
-
         let mut inputs = HashMap::new();
         for (operand, placement, heads, width, arrangement, amplitude) in [
             (Operand::Q, &queries, case.heads, case.width, q, case.amplitude),
             (Operand::K, &keys, case.kv_heads, case.width, k, case.amplitude),
             (Operand::V, &keys, case.kv_heads, case.v_width, v, 1.0),
+            (Operand::Qv, &queries, case.heads, case.v_width, q, case.amplitude),
         ] {
-            let mut buffer = blank(placement, case.dtype, heads, width, arrangement);
+            if (operand == Operand::V && case.options.v_in_k) || (operand == Operand::Qv && !case.qv) {
+                continue;
+            }
+            let mut buffer = placement.blank(case, case.dtype, [heads, width], arrangement);
             for b in 0..case.batch() {
                 placement.elements(b, heads, width).for_each(|index| buffer.set(index, amplitude * normal(rng)));
             }
@@ -60,20 +47,7 @@ impl Data {
         for (operand, table) in [(Operand::Mask, case.mask), (Operand::Bias, case.bias)] {
             inputs.extend(table.map(|table| (operand, fill_table(case, table, [&queries, &keys], rng))));
         }
-        for (operand, is_given, values) in [
-            (Operand::CuSeqlensQ, queries.form == Form::Packed, &queries.boundaries),
-            (Operand::CuSeqlensK, keys.form == Form::Packed, &keys.boundaries),
-            (Operand::SequsedQ, case.queries.used, &case.queries.lengths),
-            (Operand::SequsedK, case.keys.used, &case.keys.lengths),
-            (Operand::KStart, case.keys.skipped, &keys.skips()),
-        ] {
-            if is_given {
-                let mut buffer = Buffer::new(case.length_dtype, [1, 1, 1, values.len()], &[3], case.minor_arrangement);
-                buffer.update(|[.., entry], _| values[entry] as f64);
-                inputs.insert(operand, buffer);
-            }
-        }
-
+        inputs.extend(Placement::operands(case, &queries, &keys));
         if case.options.dropout > 0.0 {
             let mut seed = Buffer::new(DType::I64, [1; 4], &[], Arrangement::Contiguous);
             seed.set([0; 4], rng.i64(..) as f64);
@@ -82,16 +56,17 @@ impl Data {
 
         let out_dtype = if case.float32_out { DType::F32 } else { case.dtype };
         let per_row = |width| {
-            let axes = &[0, 1, 2, 3][usize::from(queries.form != Form::Batched)..2 + width];
+            let axes = &[0, 1, 2, 3][usize::from(case.queries.form != Form::Batched)..2 + width];
             Buffer::new(DType::F32, queries.shape(case.heads, width), axes, case.minor_arrangement)
         };
         let from_lse = case.backward.as_ref().map(|backward| backward.from_lse);
         let dlse = per_row(1);
         let mut data = Self {
             inputs,
-            out: blank(&queries, out_dtype, case.heads, case.v_width, out),
+            out: queries.blank(case, out_dtype, [case.heads, case.v_width], out),
             lse: (case.lse || from_lse == Some(true)).then(|| per_row(1)),
             stats: (from_lse == Some(false)).then(|| per_row(2)),
+            status: None,
             incoming: HashMap::new(),
             gradients: HashMap::new(),
             queries,
@@ -128,18 +103,34 @@ impl Data {
         self.inputs.get_mut(&operand).expect("the case has this input")
     }
 
+    /// Fills sequence `b` with sequence `source`'s first keys, and its queries from `first_query` on.
+    pub fn copy_sequence(&mut self, b: usize, from: &Self, source: usize, first_query: usize) {
+        let of_queries = [Operand::Q, Operand::Qv].map(|operand| (operand, &self.queries, &from.queries, first_query));
+        let of_keys = [Operand::K, Operand::V].map(|operand| (operand, &self.keys, &from.keys, 0));
+        for (operand, own, other, first) in of_queries.into_iter().chain(of_keys) {
+            let Some(to) = self.inputs.get_mut(&operand) else { continue };
+            let [_, heads, _, width] = to.shape();
+            let sources = other.elements(source, heads, width).skip(first * heads * width);
+            own.elements(b, heads, width)
+                .zip(sources)
+                .for_each(|(at, source)| to.set(at, from.inputs[&operand].get(source)));
+        }
+    }
+
     pub fn outputs(&self) -> impl Iterator<Item = &Buffer> {
         [&self.out].into_iter().chain(&self.lse).chain(&self.stats)
     }
 
     pub fn tensors(&mut self) -> Tensors<'_> {
-        let [q, k, v] = [Operand::Q, Operand::K, Operand::V].map(|operand| self.inputs[&operand].tensor());
-        let mut tensors = Tensors::new(q, k, v, self.out.tensor_mut());
-        if let Some(lse) = &mut self.lse {
-            tensors = tensors.with_lse(lse.tensor_mut());
-        }
-        if let Some(stats) = &mut self.stats {
-            tensors = tensors.with_output(Operand::Stats, stats.tensor_mut());
+        let [q, k] = [Operand::Q, Operand::K].map(|operand| &self.inputs[&operand]);
+        let v = self.inputs.get(&Operand::V).unwrap_or(k).first_columns(self.out.shape()[3]);
+        let mut tensors = Tensors::new(q.tensor(), k.tensor(), v, self.out.tensor_mut());
+        let optional =
+            [(Operand::Lse, &mut self.lse), (Operand::Stats, &mut self.stats), (Operand::Status, &mut self.status)];
+        for (operand, output) in optional {
+            if let Some(output) = output {
+                tensors = tensors.with_output(operand, output.tensor_mut());
+            }
         }
         self.inputs.iter().fold(tensors, |tensors, (&operand, buffer)| tensors.with(operand, buffer.tensor()))
     }
@@ -158,71 +149,6 @@ impl Data {
         self.gradients
             .iter_mut()
             .fold(tensors, |tensors, (&operand, buffer)| tensors.with_output(operand, buffer.tensor_mut()))
-    }
-}
-
-impl Placement {
-    fn new(side: &Side, rng: &mut Rng) -> Self {
-        let [before, after] = side.spare;
-        if side.form == Form::Batched {
-            let slots = side.longest() + if side.is_dense() { 0 } else { before + after };
-            let span = |&length| {
-                let start = match (side.skipped, side.used) {
-                    (false, _) => 0,
-                    (true, false) => slots - length,
-                    (true, true) => rng.usize(0..=slots - length),
-                };
-                start..start + length
-            };
-            return Self {
-                form: side.form,
-                slots,
-                boundaries: Vec::new(),
-                spans: side.lengths.iter().map(span).collect(),
-            };
-        }
-
-        let mut order: Vec<_> = (0..side.lengths.len()).collect();
-        if side.form == Form::Pooled {
-            rng.shuffle(&mut order);
-        }
-        let (mut boundaries, mut spans, mut end) = (vec![before], vec![0..0; order.len()], before);
-        for b in order {
-            let [lead, trail] = [side.skipped, side.used].map(|is_free| if is_free { rng.usize(0..20) } else { 0 });
-            spans[b] = end + lead..end + lead + side.lengths[b];
-            end = spans[b].end + trail;
-            boundaries.push(end);
-        }
-        Self { form: side.form, slots: end + after, boundaries, spans }
-    }
-
-    /// Whether this batch entry's slot holds a token of sequence `b`.
-    pub fn holds(&self, b: usize, entry: usize, slot: usize) -> bool {
-        entry == self.entry(b) && self.spans[b].contains(&slot)
-    }
-
-    /// Whether this batch entry's slot holds a token of any sequence.
-    pub fn is_occupied(&self, entry: usize, slot: usize) -> bool {
-        let mut candidates = if self.form == Form::Batched { entry..entry + 1 } else { 0..self.spans.len() };
-        candidates.any(|b| self.holds(b, entry, slot))
-    }
-
-    fn entry(&self, b: usize) -> usize {
-        if self.form == Form::Batched { b } else { 0 }
-    }
-
-    fn shape(&self, heads: usize, width: usize) -> [usize; 4] {
-        [if self.form == Form::Batched { self.spans.len() } else { 1 }, heads, self.slots, width]
-    }
-
-    fn elements(&self, b: usize, heads: usize, width: usize) -> impl Iterator<Item = [usize; 4]> {
-        let entry = self.entry(b);
-        self.spans[b].clone().flat_map(move |slot| (0..heads * width).map(move |n| [entry, n / width, slot, n % width]))
-    }
-
-    fn skips(&self) -> Vec<usize> {
-        let first = |b| if self.form == Form::Packed { self.boundaries[b] } else { 0 };
-        self.spans.iter().enumerate().map(|(b, span)| span.start - first(b)).collect()
     }
 }
 
@@ -250,6 +176,6 @@ fn fill_table(case: &Case, table: Table, placements: [&Placement; 2], rng: &mut 
 }
 
 /// Nearly standard normal, and never past ±3.5: the sum of four uniform draws.
-fn normal(rng: &mut Rng) -> f64 {
+pub fn normal(rng: &mut Rng) -> f64 {
     (rng.f64() + rng.f64() + rng.f64() + rng.f64() - 2.0) * 3.0_f64.sqrt()
 }

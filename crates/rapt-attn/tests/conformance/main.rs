@@ -7,6 +7,9 @@ mod buffer;
 mod case;
 mod data;
 mod faults;
+mod inference;
+mod invariance;
+mod placement;
 mod random;
 mod refusals;
 mod target;
@@ -71,7 +74,30 @@ macro_rules! suite {
     };
 }
 
+/// The tests of paged and latent caches, of batch invariance and of faults in lengths.
+macro_rules! inference {
+    (#[$attribute:meta] $target:ident) => {
+        tests!(#[$attribute] $target:
+            inference::pages_of_any_size,
+            inference::pages_without_lengths_are_full,
+            inference::sequences_may_share_pages,
+            inference::a_paged_sequence_grows,
+            inference::nan_stays_on_its_pages,
+            inference::latent_queries,
+            inference::values_inside_the_keys,
+            inference::bad_pages_are_reported,
+            inference::bad_lengths_are_reported,
+            random::every_option_with_pages,
+            invariance::rows_have_the_same_bits_in_any_call,
+        );
+    };
+}
+
 mod cpu {
+    inference!(
+        #[cfg(test)]
+        Cpu
+    );
     suite!(#[cfg(test)] Cpu: faults::more_entries_than_a_grid_axis_holds, training::gradients_of_very_many_entries);
 }
 

@@ -43,6 +43,19 @@ pub fn every_option(target: Target) {
     target.verify(at_random_sizes(target, structures(target, 2, count)));
 }
 
+/// Also with `qv`, and with batch invariance.
+pub fn every_option_with_pages(target: Target) {
+    let paged = |mut case: Case| {
+        let rng = &mut Rng::with_seed(!case.seed);
+        let form = Form::Paged { size: pick(rng, &[1, 2, 7, 16, 16, 48, 64, 128, 256, 300]), listed: one_in(rng, 3) };
+        case.keys = Side { form, used: true, ..case.keys };
+        (case.qv, case.options.batch_invariant) = (one_in(rng, 5), one_in(rng, 4));
+        case
+    };
+    let count = if target == Target::Cpu { 60 } else { 20 };
+    target.verify(at_random_sizes(target, structures(target, 7, count).map(paged)));
+}
+
 pub fn every_option_in_training(target: Target) {
     let trained = |case: Case| {
         let rng = &mut Rng::with_seed(!case.seed);

@@ -33,7 +33,7 @@ fn plan(base: &[Entry], changes: &[Entry]) -> Result<Plan> {
 }
 
 #[track_caller]
-fn assert_refused<T>(result: Result<T>, expected: &str) {
+pub fn assert_refused<T>(result: Result<T>, expected: &str) {
     match result {
         Err(Error::Invalid(message)) => assert!(message.contains(expected), "{message:?} lacks {expected:?}"),
         Err(other) => panic!("{other:?} is the wrong kind of error for {expected:?}"),
@@ -83,6 +83,32 @@ fn mismatched_packed_tensors() {
     assert_refused(plan(PACKED, &[(CuSeqlensQ, I32, &[0])]), "cu_seqlens_q is empty");
     assert_refused(plan(PACKED, &[(Mask, Bool, &[0, 4])]), "[2, 4, longest, longest]");
     assert_refused(plan(&PACKED[..5], &[(KStart, I32, &[2])]), "needs cu_seqlens_k, or both k_start and seqused_k");
+}
+
+#[test]
+fn mismatched_pages_and_latent_queries() {
+    const TABLE: Entry = (PageTable, I32, &[2, 3]);
+    const LIST: Entry = (PageTable, I64, &[9]);
+    let cases: &[(&[Entry], &str)] = &[
+        (&[(PageTable, F32, &[2, 3])], "page_table has dtype float32, but it must be int32 or int64"),
+        (&[(PageTable, I32, &[3, 3])], "page_table (shape [3, 3]) describes 3 sequences"),
+        (&[LIST], "page_table has shape [9], but must be [B, pages], or have one axis and come with page_indptr"),
+        (&[TABLE, (PageIndptr, I32, &[3])], "page_table has shape [2, 3]"),
+        (&[LIST, (PageIndptr, I32, &[2])], "page_indptr (shape [2]) describes 1 sequences"),
+        (&[LIST, (PageIndptr, I32, &[0])], "page_indptr is empty"),
+        (&[(PageIndptr, I32, &[3])], "page_indptr was given without the page_table"),
+        (&[TABLE, (CuSeqlensK, I32, &[3])], "go in seqused_k"),
+        (&[TABLE, (K, F16, &[7, 2, 8]), (V, F16, &[7, 2, 16])], "with page_table it must be [pages, page, H, D]"),
+        (&[TABLE, (K, F16, &[0, 7, 2, 8]), (V, F16, &[0, 7, 2, 16])], "at least one page of at least one slot"),
+        (&[(PageTable, I32, &[2, 1 << 28])], "at most 2^30 are accepted"),
+        (&[TABLE, (DOut, F16, &[2, 5, 4, 16])], "paged caches have no backward pass"),
+        (&[(Qv, F16, &[2, 5, 4, 8])], "qv has shape [2, 5, 4, 8], but must be [2, 5, 4, 16]"),
+        (&[(Qv, F32, &[2, 5, 4, 16])], "qv has dtype float32, but it must be the same as q's"),
+        (&[(Status, I32, &[1])], "status has dtype int32, but it must be int64"),
+    ];
+    cases.iter().for_each(|(changes, expected)| assert_refused(plan(DENSE, changes), expected));
+    let wider = Attention::new().v_in_k(true).plan_raw(&Device::cpu(), &specs(DENSE, &[]).unwrap());
+    assert_refused(wider, "v must be the first columns of k");
 }
 
 #[test]
