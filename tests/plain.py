@@ -18,6 +18,23 @@ def qkv(batch=2, queries=37, keys=53, heads=4, kv_heads=2, width=32, v_width=Non
     )
 
 
+def paginate(lengths, page, *tensors, entries=None):
+    """Scatters `[B, S, H, D]` tensors over shuffled pages. Gives their table, and a cache for each.
+
+    Unused slots hold NaN, and unused entries of the table are out of range.
+    """
+    entries, device = entries or -(-tensors[0].shape[1] // page), tensors[0].device
+    order = torch.randperm(len(lengths) * entries + 1, device=device)[1:].view(len(lengths), entries)
+    table = torch.full_like(order, -7, dtype=torch.int32)
+    caches = [x.new_full((order.numel() + 1, page, *x.shape[2:]), torch.nan) for x in tensors]
+    for b, length in enumerate(lengths):
+        tokens = torch.arange(length, device=device)
+        table[b, tokens // page] = order[b, tokens // page].int()
+        for cache, x in zip(caches, tensors, strict=True):
+            cache[order[b, tokens // page], tokens % page] = x[b, :length]
+    return table, *caches
+
+
 def rms(error):
     return error.square().mean().sqrt().item()
 
@@ -54,7 +71,10 @@ def one_sequence(q, k, v, scale, causal, align, mask, bias, gains):
 def plain_attention(q, k, v, dtype, *, layout="bshd", scale=None, causal=False, align="bottom-right", **tensors):
     """Gives `(out, lse)`, computed in `dtype`."""
     get = tensors.get
-    q, k, v = (x.to(dtype).transpose(1, 2) if layout == "bhsd" else x.to(dtype) for x in (q, k, v))
+    q, k, v = (x.to(dtype) for x in (q, k, v))
+    if get("qv") is not None:
+        q, k = torch.cat([q, get("qv").to(dtype)], -1), torch.cat([k, v], -1)
+    q, k, v = (x.transpose(1, 2) if layout == "bhsd" else x for x in (q, k, v))
     batch = len(q) if q.dim() == 4 else len(get("cu_seqlens_q")) - 1
     out, lse = q.new_zeros(*q.shape[:-1], v.shape[-1]), q.new_full(q.shape[:-1], -torch.inf)
     for b in range(batch):

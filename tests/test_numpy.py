@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import rapt_attn as ra
 import torch
-from plain import qkv
+from plain import paginate, qkv
 
 DTYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
 
@@ -49,6 +49,23 @@ def test_out_and_out_dtype(arrays):
     out = np.flip(np.empty_like(arrays[0]))
     assert ra.attention(*halves, out=out, scale=np.float32(0.5), causal=np.True_) is out
     np.testing.assert_array_equal(out, ra.attention(*halves, out_dtype=np.float32, scale=0.5, causal=True), strict=True)
+
+
+def test_a_plan_on_pages_sees_later_changes_to_its_arrays():
+    q, k, v = qkv(dtype=torch.float32)
+    table, *caches = (x.numpy() for x in paginate([53, 53], 16, k, v))
+    # This one has to be copied for each run.
+    used = np.array([53, 53], np.dtype(np.int32).newbyteorder())
+    plan = ra.plan(q.numpy(), *caches, page_table=table, seqused_k=used, return_lse=True)
+    used[0] = 20
+    lse = np.empty((2, 4, 37), np.float32)
+    out, written = plan.run(-q.numpy(), lse=lse, workspace=np.empty(plan.workspace_size, np.uint8))
+    plan.check()
+    assert written is lse
+    torch.testing.assert_close(
+        (torch.tensor(out), torch.tensor(lse)),
+        ra.attention(-q, k, v, seqused_k=torch.tensor([20, 53]), return_lse=True),
+    )
 
 
 def test_bad_arrays(arrays):

@@ -183,8 +183,8 @@ def test_opcheck(device, form):
 
     def shared(*tensors):
         q, k, v = (*tensors[:-1], None, None)[:3]
-        inputs = (q, k, v, None, tensors[-1], cu, cu, None, None, None, seed)
-        return (*inputs, layout, None, True, "bottom-right", 0.25, False, axis)
+        inputs = (q, k, v, None, tensors[-1], cu, cu, None, None, None, seed, None, None, None)
+        return (*inputs, layout, None, True, "bottom-right", 0.25, False, False, axis)
 
     ra.register_torch_operators()
     forward, backward = torch.ops.rapt_attn.attention.default, torch.ops.rapt_attn.backward.default

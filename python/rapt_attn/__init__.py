@@ -3,13 +3,16 @@
 from ._attention import attention, attention_qkv
 from ._backward import Gradients, backward
 from ._native import __version__
+from ._plan import Plan, plan
 
 __all__ = [
     "Gradients",
+    "Plan",
     "__version__",
     "attention",
     "attention_qkv",
     "backward",
+    "plan",
     "register_torch_operators",
     "register_transformers",
 ]

@@ -5,17 +5,21 @@ from typing import Any, NamedTuple
 from ._native import OPERANDS
 
 Tensors = list[Any]
-"""A tensor or None for each of `OPERANDS`. A forward call's list ends with `out`."""
+"""A tensor or None for each of `OPERANDS`. A forward call's list ends with `out`, or with `lse` and a status."""
 Options = tuple[Any, ...]
-"""`(layout, scale, causal, align, dropout, deterministic)`."""
+"""`(layout, scale, causal, align, dropout, batch_invariant, deterministic)`."""
 Results = tuple[Any, Any, Any]
 """`(return_lse, return_stats, out_dtype)`."""
 
-BIAS, SEED, OUT, DQ = (OPERANDS.index(name) for name in ("bias", "seed", "out", "dq"))
+BIAS, SEED, QV, PAGE_TABLE, OUT, DQ = map(OPERANDS.index, ("bias", "seed", "qv", "page_table", "out", "dq"))
 DROPOUT = 4
 
 DIFFERENTIABLE = (0, 1, 2, BIAS)
 """Where the tensors lie whose gradients start at `DQ`."""
+
+OUTPUTS = frozenset({"out", "lse", "status", "workspace"})
+GRADIENTS = frozenset(OPERANDS[DQ:])
+FORWARD_OPERANDS = (*OPERANDS[: OUT + 2], "status")
 
 
 class Packed(NamedTuple):

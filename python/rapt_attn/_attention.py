@@ -8,10 +8,7 @@ from ._frameworks import adapter_for
 
 Tensor = TypeVar("Tensor")
 
-_NOT_BUILT = (
-    "window", "chunk", "softcap", "alibi_slopes", "sinks", "score_mod", "mask_mod", "qv", "page_table",
-    "descale", "precision",
-)  # fmt: skip
+_NOT_BUILT = ("window", "chunk", "softcap", "alibi_slopes", "sinks", "score_mod", "mask_mod", "descale", "precision")
 
 
 def attention(
@@ -41,6 +38,7 @@ def attention(
     k_start: Any = None,
     qv: Any = None,
     page_table: Any = None,
+    page_indptr: Any = None,
     descale: tuple[Any, Any, Any] | None = None,
     precision: Literal["fp8"] | None = None,
     deterministic: bool = False,
@@ -60,7 +58,7 @@ def attention(
         k: Keys, `[B, Sk, Hkv, D]`, or `[tokens, Hkv, D]` with `cu_seqlens_k`. `Hkv` divides `Hq`.
         v: Values, shaped like `k` but for their width.
         layout: `"bhsd"` if heads come before tokens.
-        scale: What scores are multiplied by; `1 / sqrt(D)` by default.
+        scale: What scores are multiplied by; by default `1 / sqrt(D)`, or `1 / sqrt(D + Dv)` with `qv`.
         causal: Whether keys past the diagonal are hidden.
         align: Where each sequence's diagonal ends, or starts, when its queries and keys differ in number.
         mask: Booleans that broadcast to `[B, Hq, Sq, Sk]`; True attends.
@@ -72,6 +70,10 @@ def attention(
         seqused_q: `[B]` numbers of queries in use.
         seqused_k: `[B]` numbers of keys in use, counted from each sequence's first.
         k_start: `[B]` slots of each sequence's first key.
+        qv: A second part of the queries, shaped like the result, which adds `qv @ v.T` to `q @ k.T`.
+        page_table: `[B, entries]` pages of each sequence. `k` and `v` are then `[pages, page, Hkv, D]`.
+        page_indptr: `[B + 1]` boundaries of each sequence's pages in a `page_table` that has one axis.
+        batch_invariant: Whether a row must have the same bits alone, in any batch, in chunks and in pages.
         deterministic: Whether gradients must have the same bits in every run. The forward pass always does.
         out: Where to write the result.
         out_dtype: The result's type: that of `q`, or float32.
@@ -87,12 +89,15 @@ def attention(
     # Spelled out, because a loop over the names would slow every call.
     if (
         window is not None or chunk is not None or softcap is not None or alibi_slopes is not None or sinks is not None
-        or score_mod is not None or mask_mod is not None or qv is not None
-        or page_table is not None or descale is not None or precision is not None or batch_invariant
+        or score_mod is not None or mask_mod is not None or descale is not None or precision is not None
     ):  # fmt: skip
         raise _not_built(locals())
-    tensors = [q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start, seed, out]
-    options, results = (layout, scale, causal, align, dropout, deterministic), (return_lse, return_stats, out_dtype)
+    tensors = [
+        q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start, seed, qv, page_table,
+        page_indptr, out,
+    ]  # fmt: skip
+    options = (layout, scale, causal, align, dropout, batch_invariant, deterministic)
+    results = (return_lse, return_stats, out_dtype)
     if isinstance(q, Packed):
         tensors[0] = q.qkv
         return adapter_for(type(q.qkv), "qkv").attention(tensors, options, results, q.axis)
@@ -114,5 +119,4 @@ def attention_qkv(qkv: Any, *, axis: int = -3, **options: Any) -> Any:
 
 def _not_built(arguments: dict[str, Any]) -> NotImplementedError:
     names = [name for name in _NOT_BUILT if arguments[name] is not None]
-    names += ["batch_invariant"] if arguments["batch_invariant"] else []
     return NotImplementedError(f"rapt_attn does not support {' or '.join(names)} yet; only the default is accepted")

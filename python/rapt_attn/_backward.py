@@ -46,6 +46,7 @@ def backward(
     seqused_k: Any = None,
     k_start: Any = None,
     deterministic: bool = False,
+    batch_invariant: bool = False,
 ) -> Gradients:
     """Computes the gradients of a call of `attention`, whose inputs and options must be passed again unchanged.
 
@@ -73,7 +74,7 @@ def backward(
     if "bias" in wrt and bias is None:
         raise ValueError("wrt holds 'bias', but the call has no bias")
 
-    inputs = [q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start, seed]
+    inputs = [q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start, seed, None, None, None]
     tensors = [*inputs, out, lse, stats, dout, dlse, dq, dk, dv, dbias]
-    options = (layout, scale, causal, align, dropout, deterministic)
+    options = (layout, scale, causal, align, dropout, batch_invariant, deterministic)
     return Gradients(*adapter_for(type(q)).backward(tensors, options, [name in wrt for name in _NAMES]))

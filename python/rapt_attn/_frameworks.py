@@ -3,11 +3,20 @@
 import sys
 from typing import Any
 
+_known: dict[type, Any] = {}
+
 
 def adapter_for(kind: type, name: str = "q") -> Any:
-    """The module whose `attention` and `backward` take tensors of this type."""
-    # Whoever holds a framework's tensor has imported that framework. torch.compile can trace these imports, which
-    # cost less than relative ones, and a cache here would make it warn or compile twice.
+    """The module whose functions take tensors of this type."""
+    # torch.compile would compile again once the cache had changed.
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        return _imported(kind, name)
+    return _known.get(kind) or _known.setdefault(kind, _imported(kind, name))
+
+
+def _imported(kind: type, name: str) -> Any:
+    # Whoever holds a framework's tensor has imported that framework. torch.compile can trace these imports.
     if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
         import rapt_attn._torch
 

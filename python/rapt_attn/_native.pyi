@@ -12,6 +12,24 @@ def attention(framework: ModuleType, tensors: list[Any], options: tuple[Any, ...
 def backward(framework: ModuleType, tensors: list[Any], options: tuple[Any, ...]) -> None:
     """Fills the gradients that are among `tensors`."""
 
+class Planned:
+    """A forward call that is planned, and holds its tensors."""
+
+    workspace_size: int
+    results: list[tuple[str, list[int], str]]
+    """The name, the shape and the dtype of each."""
+
+    def __init__(
+        self, framework: ModuleType, tensors: list[Any], options: tuple[Any, ...], results: tuple[Any, ...]
+    ) -> None: ...
+    def run(self, given: dict[str, Any]) -> Any:
+        """`given` holds tensors by name, and None for those that stay as planned."""
+
+    def explain(self) -> str: ...
+
+def check_status(status: int) -> None:
+    """Raises the fault that a kernel has noted, if any."""
+
 def has_heads_first(options: tuple[Any, ...]) -> bool:
     """Whether the layout in `options` puts heads before tokens."""
 

@@ -1,15 +1,32 @@
 """The adapter for NumPy arrays."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arguments import DIFFERENTIABLE, DQ, DROPOUT, OUT, SEED, Options, Results, Tensors, as_int64, thirds
+from ._arguments import (
+    DIFFERENTIABLE,
+    DQ,
+    DROPOUT,
+    GRADIENTS,
+    OUTPUTS,
+    SEED,
+    Options,
+    Results,
+    Tensors,
+    as_int64,
+    thirds,
+)
+from ._native import OPERANDS
+
+if TYPE_CHECKING:
+    from ._plan import Plan
 
 _FRAMEWORK = sys.modules[__name__]
 
@@ -17,14 +34,14 @@ _FRAMEWORK = sys.modules[__name__]
 def attention(tensors: Tensors, options: Options, results: Results, axis: int | None) -> Any:
     if tensors[SEED] is None and options[DROPOUT]:
         tensors[SEED] = int(np.random.randint(2**63, dtype=np.int64))
-    arrays = _all_plain(tensors, outputs=OUT)
+    arrays = _all_plain(OPERANDS, _with_seed(tensors), OUTPUTS)
     if axis is not None:
         arrays[:3] = thirds(arrays[0], axis)
     return _native.attention(_FRAMEWORK, arrays, options, results)
 
 
 def backward(tensors: Tensors, options: Options, wanted: Sequence[bool]) -> list[Any]:
-    arrays = _all_plain(tensors, outputs=DQ)
+    arrays = _all_plain(OPERANDS, _with_seed(tensors), GRADIENTS)
     for place, (primal, is_wanted) in enumerate(zip(DIFFERENTIABLE, wanted, strict=True), DQ):
         if is_wanted and arrays[place] is None and arrays[primal] is not None:
             arrays[place] = np.empty_like(arrays[primal])
@@ -32,11 +49,29 @@ def backward(tensors: Tensors, options: Options, wanted: Sequence[bool]) -> list
     return arrays[DQ:]
 
 
-def _all_plain(tensors: Tensors, outputs: int) -> Tensors:
-    """The tensors from place `outputs` on are written to."""
+def new_status(like: NDArray[Any]) -> NDArray[Any]:
+    return np.zeros(1, np.int64)
+
+
+def plan(tensors: dict[str, Any], options: Options, results: Results) -> _native.Planned:
+    return _native.Planned(_FRAMEWORK, _all_plain(tensors, tensors.values(), OUTPUTS), options, results)
+
+
+def run_plan(plan: "Plan", given: dict[str, Any]) -> Any:
+    # The plan's own arrays are passed too, since any that had to be copied may have changed.
+    tensors = plan._tensors | {name: array for name, array in given.items() if array is not None}
+    del tensors["status"]
+    return plan._native.run(dict(zip(tensors, _all_plain(tensors, tensors.values(), OUTPUTS), strict=True)))
+
+
+def _with_seed(tensors: Tensors) -> Tensors:
     if isinstance(tensors[SEED], Integral):
         tensors[SEED] = np.array(as_int64(int(tensors[SEED])), np.int64)
-    return [_plain(_native.OPERANDS[place], given, place >= outputs) for place, given in enumerate(tensors)]
+    return tensors
+
+
+def _all_plain(names: Iterable[str], arrays: Iterable[Any], outputs: Collection[str]) -> Tensors:
+    return [_plain(name, array, name in outputs) for name, array in zip(names, arrays, strict=False)]
 
 
 def _plain(name: str, array: object, is_output: bool) -> NDArray[Any] | None:
@@ -51,8 +86,8 @@ def _plain(name: str, array: object, is_output: bool) -> NDArray[Any] | None:
     return array if is_native else array.astype(array.dtype.newbyteorder("="))
 
 
-def empty(like: NDArray[Any], shape: tuple[int, ...], dtype: str | None) -> NDArray[Any]:
-    return np.empty(shape, dtype or like.dtype)
+def allocator(like: NDArray[Any], shape: tuple[int, ...], dtype: str) -> Callable[[], NDArray[Any]]:
+    return partial(np.empty, shape, dtype)
 
 
 def dtype_name(dtype: Any) -> str | None:

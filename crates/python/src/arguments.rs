@@ -9,6 +9,7 @@ use crate::error::raise;
 use crate::framework::Framework;
 
 /// What a forward call gives back.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Results {
     pub lse: bool,
     pub stats: bool,
@@ -27,7 +28,8 @@ impl Results {
 }
 
 pub fn options(options: &Bound<PyTuple>) -> PyResult<Options> {
-    let [layout, scale, causal, align, dropout, deterministic]: [Bound<PyAny>; 6] = options.extract()?;
+    let [layout, scale, causal, align, dropout, batch_invariant, deterministic]: [Bound<PyAny>; 7] =
+        options.extract()?;
     Ok(Options {
         layout: choice("layout", &layout)?,
         scale: optional_number("scale", &scale)?,
@@ -35,7 +37,8 @@ pub fn options(options: &Bound<PyTuple>) -> PyResult<Options> {
         align: choice("align", &align)?,
         dropout: optional_number("dropout", &dropout)?.unwrap_or(0.0),
         deterministic: flag("deterministic", &deterministic)?,
-        ..Options::default()
+        batch_invariant: flag("batch_invariant", &batch_invariant)?,
+        v_in_k: false,
     })
 }
 

@@ -1,139 +1,112 @@
-//! One call, from Python's tensors to a launch.
+//! The tensors of one call, and how a plan is run on them.
 
 use std::sync::LazyLock;
 
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use dlpark::python::ImportedDlpack;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
-use rapt_attn::Operand::{
-    Bias, CuSeqlensK, CuSeqlensQ, DBias, DK, DLse, DOut, DQ, DV, K, KStart, Lse, Mask, Out, Q, Seed, SequsedK,
-    SequsedQ, Stats, V,
-};
-use rapt_attn::{Addresses, DType, Operand, Operands, Options, Pass, Plan, TensorSpec, cpu};
+use rapt_attn::{Addresses, Operand, Operands, Plan, Stream, TensorSpec, cpu};
 
-use crate::arguments::Results;
 use crate::error::raise;
-use crate::framework::Framework;
-use crate::plans::{self, Key};
-use crate::tensor::{Place, Tensor};
+use crate::framework::{Allocator, Framework};
+use crate::memory::{Memory, Place};
+use crate::tensor::Tensor;
 
-/// The tensors that Python passes, in order. A forward call's list ends with `out`.
-pub const OPERANDS: [Operand; 20] = [
-    Q, K, V, Mask, Bias, CuSeqlensQ, CuSeqlensK, SequsedQ, SequsedK, KStart, Seed, Out, Lse, Stats, DOut, DLse, DQ, DK,
-    DV, DBias,
-];
+/// The specs of a call's tensors, in the order in which they were added.
+pub type Specs = Vec<(Operand, TensorSpec)>;
 
+/// Tensors on one device. Whoever adds one keeps its object alive for as long as this lives.
 pub struct Call<'a, 'py> {
-    framework: &'a Framework<'py>,
-    tensors: Operands<Tensor<'py>>,
+    pub framework: &'a Framework<'py>,
+    pub place: Place,
+    pub addresses: Addresses,
+    /// The tensor whose device the others have to share.
+    first: &'static str,
+    stream: Option<Stream>,
+    exports: Vec<ImportedDlpack>,
 }
 
 impl<'a, 'py> Call<'a, 'py> {
-    /// Gives `out`, or a tuple of it and the other results asked for. On a GPU, their work has only been queued.
-    pub fn forward(
-        framework: &'a Framework<'py>,
-        tensors: &Bound<'py, PyList>,
-        options: Options,
-        results: &Results,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let mut call = Self { framework, tensors: Operands::default() };
-        call.add_given(tensors, &[Q, K, V])?;
-        call.add_outputs(&options, results)?;
-        call.run(tensors.py(), options)?;
-
-        if !results.lse && !results.stats {
-            return Ok(call.tensors[Out].object.clone());
-        }
-        let outputs = Pass::Forward.outputs().iter().filter_map(|&operand| call.tensors.get(operand));
-        PyTuple::new(tensors.py(), outputs.map(|tensor| &tensor.object).collect::<Vec<_>>()).map(Bound::into_any)
-    }
-
-    /// Fills the gradients that are among `tensors`.
-    pub fn backward(framework: &'a Framework<'py>, tensors: &Bound<'py, PyList>, options: Options) -> PyResult<()> {
-        let mut call = Self { framework, tensors: Operands::default() };
-        call.add_given(tensors, &[Q, K, V, Out, DOut])?;
-        call.run(tensors.py(), options)
-    }
-
-    fn run(&self, py: Python, options: Options) -> PyResult<()> {
-        let (place, specs) = (self.tensors[Q].place, self.tensors.map(|_, tensor| tensor.spec));
-        let plan = plans::find(py, &Key { place, options, specs })?;
-        let addresses = self.tensors.map(|_, tensor| tensor.address);
-        match place {
-            Place::Host => self.run_on_host(py, &plan, &addresses),
-            Place::Cuda(ordinal) => self.launch(ordinal, &plan, &addresses),
+    pub fn new(framework: &'a Framework<'py>) -> Self {
+        Self {
+            framework,
+            place: Place::Host,
+            addresses: Operands::default(),
+            first: "",
+            stream: None,
+            exports: Vec::new(),
         }
     }
 
-    fn add_given(&mut self, tensors: &Bound<'py, PyList>, required: &[Operand]) -> PyResult<()> {
-        for (operand, object) in OPERANDS.into_iter().zip(tensors).filter(|(_, object)| !object.is_none()) {
-            self.add(operand, &object)?;
+    /// Adds each object that is not None, as the operand in the same position.
+    pub fn add_given(
+        &mut self,
+        operands: impl IntoIterator<Item = Operand>,
+        objects: impl IntoIterator<Item = Bound<'py, PyAny>>,
+    ) -> PyResult<Specs> {
+        let mut specs = Vec::with_capacity(12);
+        for (operand, object) in operands.into_iter().zip(objects).filter(|(_, object)| !object.is_none()) {
+            specs.push((operand, self.add(operand, &object)?));
         }
-        let missing = required.iter().find(|&&operand| self.tensors.get(operand).is_none());
-        missing.map_or(Ok(()), |operand| Err(PyTypeError::new_err(format!("{operand} must be a tensor, not None"))))
+        Ok(specs)
     }
 
-    fn add_outputs(&mut self, options: &Options, results: &Results) -> PyResult<()> {
-        let (q, v) = (self.tensors[Q].spec, self.tensors[V].spec);
-        match (self.tensors.get(Out).map(|out| out.spec.dtype()), results.out_dtype) {
-            (None, dtype) => {
-                self.allocate(Out, options.out_spec(&q, &v, dtype.unwrap_or(q.dtype())).map_err(raise)?)?
-            }
-            (Some(found), Some(dtype)) if found != dtype => {
-                return Err(PyValueError::new_err(format!("out_dtype is {dtype}, but out has dtype {found}")));
-            }
-            _ => {}
+    pub fn add(&mut self, operand: Operand, object: &Bound<'py, PyAny>) -> PyResult<TensorSpec> {
+        let Tensor { spec, memory } = Tensor::read(self.framework, operand, object)?;
+        let address = self.hold(operand.name(), memory)?;
+        self.addresses.set(operand, address);
+        Ok(spec)
+    }
+
+    /// Checks that `memory` is on the call's device, and gives its address.
+    pub fn hold(&mut self, name: &'static str, memory: Memory) -> PyResult<u64> {
+        if self.first.is_empty() {
+            (self.first, self.place, self.stream) = (name, memory.place, memory.stream);
         }
-        if results.lse {
-            self.allocate(Lse, options.lse_spec(&q).map_err(raise)?)?;
-        }
-        if results.stats { self.allocate(Stats, options.stats_spec(&q).map_err(raise)?) } else { Ok(()) }
-    }
-
-    fn allocate(&mut self, operand: Operand, spec: TensorSpec) -> PyResult<()> {
-        self.add(operand, &self.empty(spec.shape(), spec.dtype())?)
-    }
-
-    fn empty(&self, shape: &[usize], dtype: DType) -> PyResult<Bound<'py, PyAny>> {
-        let q = &self.tensors[Q];
-        self.framework.empty(&q.object, shape, (dtype != q.spec.dtype()).then_some(dtype))
-    }
-
-    fn add(&mut self, operand: Operand, object: &Bound<'py, PyAny>) -> PyResult<()> {
-        let tensor = Tensor::read(self.framework, operand, object)?;
-        if let Some(q) = self.tensors.get(Q).filter(|q| q.place != tensor.place) {
+        if memory.place != self.place {
             return Err(PyValueError::new_err(format!(
-                "{operand} is on {}, but q is on {}; all tensors must be on one device",
-                tensor.place, q.place
+                "{name} is on {}, but {} is on {}; all tensors must be on one device",
+                memory.place, self.first, self.place
             )));
         }
-        self.tensors.set(operand, tensor);
-        Ok(())
+        self.exports.extend(memory.export);
+        Ok(memory.address)
     }
 
-    fn run_on_host(&self, py: Python, plan: &Plan, addresses: &Addresses) -> PyResult<()> {
-        static CORES: LazyLock<usize> = LazyLock::new(cpu::threads);
-        let cores = *CORES;
-        cpu::set_threads(self.framework.threads()?.unwrap_or(cores));
-        // SAFETY: the plan was made for these tensors' specs, and `self` keeps the tensors alive. As with the
-        // frameworks' own operations, other threads must leave them alone meanwhile.
-        py.detach(|| unsafe { plan.run_host(addresses) }).map_err(raise)
+    /// Runs `on_host` without the GIL, or `on_gpu` with a workspace's address and the framework's current stream.
+    ///
+    /// The framework's allocator hands the memory of the tensors and the workspace only to work that comes later on
+    /// that stream. As with the framework's own operations, other threads must leave the tensors alone meanwhile.
+    pub fn run(
+        &mut self,
+        workspace: Workspace,
+        on_host: impl FnOnce(&Addresses) -> rapt_attn::Result<()> + Send,
+        on_gpu: impl FnOnce(&Addresses, u64, Stream) -> rapt_attn::Result<()>,
+    ) -> PyResult<()> {
+        let py = self.framework.py();
+        let Place::Cuda(ordinal) = self.place else {
+            static CORES: LazyLock<usize> = LazyLock::new(cpu::threads);
+            let (cores, addresses) = (*CORES, &self.addresses);
+            cpu::set_threads(self.framework.threads()?.unwrap_or(cores));
+            return py.detach(|| on_host(addresses)).map_err(raise);
+        };
+        let stream = self.stream.map_or_else(|| self.framework.stream(ordinal), Ok)?;
+        let allocated;
+        let scratch = match workspace {
+            Workspace::At(address) => address,
+            Workspace::From(None) => 0,
+            Workspace::From(Some(allocator)) => {
+                allocated = allocator.allocate(py)?;
+                let (memory, ()) = Memory::read(self.framework, "workspace", &allocated, |_| Ok(()))?;
+                self.hold("workspace", memory)?
+            }
+        };
+        on_gpu(&self.addresses, scratch.next_multiple_of(Plan::WORKSPACE_ALIGNMENT), stream).map_err(raise)
     }
+}
 
-    fn launch(&self, ordinal: usize, plan: &Plan, addresses: &Addresses) -> PyResult<()> {
-        let stream = self.tensors[Q].stream.map_or_else(|| self.framework.stream(ordinal), Ok)?;
-        let workspace = (plan.workspace_bytes() > 0).then(|| self.workspace(plan.workspace_bytes())).transpose()?;
-        let scratch = workspace.as_ref().map_or(0, |tensor| tensor.address.next_multiple_of(Plan::WORKSPACE_ALIGNMENT));
-        // SAFETY: the plan was made for these tensors' specs and device. The framework's allocator hands their memory,
-        // and the workspace's, only to work that comes later on this stream.
-        unsafe { plan.run_raw(addresses, scratch, stream) }.map_err(raise)
-    }
-
-    /// At least `bytes` of device memory that start at an aligned address.
-    fn workspace(&self, bytes: usize) -> PyResult<Tensor<'py>> {
-        // Rows keep even a huge workspace within the limit on one axis. The spare one leaves room to align.
-        let row = Plan::WORKSPACE_ALIGNMENT as usize;
-        let object = self.empty(&[bytes.div_ceil(row) + 1, row / DType::I64.bytes()], DType::I64)?;
-        Tensor::read(self.framework, Out, &object)
-    }
+/// Where a call's scratch lies. It has room for its address to be rounded up.
+pub enum Workspace<'a> {
+    At(u64),
+    From(Option<&'a Allocator>),
 }

@@ -1,9 +1,12 @@
 //! `rapt_attn._native`: reads tensors through DLPack, finds a plan and runs it. `_native.pyi` describes the module.
 
 mod arguments;
+mod attention;
 mod call;
 mod error;
 mod framework;
+mod memory;
+mod planned;
 mod plans;
 mod tensor;
 
@@ -11,17 +14,21 @@ mod tensor;
 mod _native {
     use pyo3::prelude::*;
     use pyo3::types::{PyList, PyTuple};
-    use rapt_attn::Layout;
+    use rapt_attn::{Fault, Layout, Operand};
 
     use crate::arguments::{self, Results};
-    use crate::call::{Call, OPERANDS};
+    use crate::attention::{BACKWARD, Prepared, SHARED};
+    use crate::error::raise;
     use crate::framework::Framework;
+    #[pymodule_export]
+    use crate::planned::Planned;
     use crate::plans;
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-        module.add("OPERANDS", PyTuple::new(module.py(), OPERANDS.map(|operand| operand.name()))?)
+        let names: Vec<_> = SHARED.into_iter().chain(BACKWARD).map(Operand::name).collect();
+        module.add("OPERANDS", PyTuple::new(module.py(), names)?)
     }
 
     #[pyfunction]
@@ -32,7 +39,12 @@ mod _native {
         results: &Bound<'py, PyTuple>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let framework = Framework(framework);
-        Call::forward(&framework, tensors, arguments::options(options)?, &Results::read(&framework, results)?)
+        crate::attention::forward(
+            &framework,
+            tensors,
+            arguments::options(options)?,
+            Results::read(&framework, results)?,
+        )
     }
 
     #[pyfunction]
@@ -41,7 +53,7 @@ mod _native {
         tensors: &Bound<'py, PyList>,
         options: &Bound<'py, PyTuple>,
     ) -> PyResult<()> {
-        Call::backward(&Framework(framework), tensors, arguments::options(options)?)
+        crate::attention::backward(&Framework(framework), tensors, arguments::options(options)?)
     }
 
     #[pyfunction]
@@ -50,8 +62,13 @@ mod _native {
     }
 
     #[pyfunction]
+    fn check_status(status: i64) -> PyResult<()> {
+        Fault::check(status).map_err(raise)
+    }
+
+    #[pyfunction]
     fn last_plan() -> Option<String> {
-        plans::latest().map(|plan| plan.to_string())
+        plans::latest::<Prepared>().map(|prepared| prepared.plan.to_string())
     }
 
     #[cfg(feature = "simulator")]

@@ -1,24 +1,37 @@
 //! Remembers plans, so that a repeated call is neither validated nor planned again.
 
+use std::any::Any;
 use std::hash::{Hash, Hasher};
+use std::mem;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
-use rapt_attn::{Attention, Device, Operands, Options, Plan, TensorSpec};
+use rapt_attn::{Device, Options};
 use rustc_hash::FxHashMap;
 
+use crate::arguments::Results;
+use crate::call::{Call, Specs};
 use crate::error::raise;
-use crate::tensor::Place;
+use crate::memory::Place;
 
 /// Forgetting costs little: compiled kernels belong to the device, not to its plans.
 const CAPACITY: usize = 1024;
 
+/// What a call asks for, beside its tensors. Each kind has its own type of plan.
+#[derive(PartialEq)]
+pub enum Request {
+    /// Only a forward call has results.
+    Attention(Options, Option<Results>),
+}
+
 /// Everything that a plan depends on.
-#[derive(Clone, PartialEq)]
-pub struct Key {
-    pub place: Place,
-    pub options: Options,
-    pub specs: Operands<TensorSpec>,
+#[derive(PartialEq)]
+struct Key {
+    /// The address of the adapter, whose allocators a plan holds.
+    framework: usize,
+    place: Place,
+    request: Request,
+    specs: Specs,
 }
 
 // Only a NaN option is unequal to itself, and that never gets a plan.
@@ -27,55 +40,70 @@ impl Eq for Key {}
 impl Hash for Key {
     fn hash<H: Hasher>(&self, state: &mut H) {
         // Adding zero makes the two zeros, which are equal, hash alike.
-        (self.place, self.options.scale.map(|scale| (scale + 0.0).to_bits()), &self.specs).hash(state);
+        let Request::Attention(options, _) = self.request;
+        (self.place, options.scale.map(|scale| (scale + 0.0).to_bits()), &self.specs).hash(state);
     }
 }
 
+type Shared = Arc<dyn Any + Send + Sync>;
+
 #[derive(Default)]
 struct Plans {
-    known: FxHashMap<Key, Arc<Plan>>,
-    latest: Option<Arc<Plan>>,
+    known: FxHashMap<Key, Shared>,
+    latest: Option<Shared>,
     /// What stands in for the CPU.
     host: Option<Device>,
 }
 
 /// Locked only briefly and under the GIL, so neither a waiting thread nor a fork can leave it held.
+///
+/// Plans are dropped after it is released, since they hold Python objects.
 fn plans() -> MutexGuard<'static, Plans> {
     static PLANS: LazyLock<Mutex<Plans>> = LazyLock::new(Mutex::default);
     PLANS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn find(py: Python, key: &Key) -> PyResult<Arc<Plan>> {
-    let known = plans().known.get(key).cloned();
-    let plan = known.map_or_else(|| make(py, key), Ok)?;
-    plans().latest = Some(plan.clone());
-    Ok(plan)
+/// The plan that `make` gave for an earlier call like this one, or gives now.
+pub fn find<P: Any + Send + Sync>(
+    call: &Call,
+    request: Request,
+    specs: Specs,
+    make: impl FnOnce(&Device, &Specs) -> PyResult<P>,
+) -> PyResult<Arc<P>> {
+    let key = Key { framework: call.framework.0.as_ptr() as usize, place: call.place, request, specs };
+    let known = plans().known.get(&key).cloned();
+    let plan = match known {
+        Some(plan) => plan,
+        None => {
+            let plan: Shared = Arc::new(make(&device(call.framework.py(), call.place)?, &key.specs)?);
+            let _forgotten = remember(key, plan.clone());
+            plan
+        }
+    };
+    let _previous = plans().latest.replace(plan.clone());
+    Ok(plan.downcast().expect("a kind of request has one type of plan"))
 }
 
-fn make(py: Python, key: &Key) -> PyResult<Arc<Plan>> {
-    let host = plans().host.clone();
-    let plan = py.detach(|| {
-        let device = match key.place {
-            Place::Host => host.unwrap_or_else(Device::cpu),
-            Place::Cuda(ordinal) => Device::cuda(ordinal)?,
-        };
-        Attention::from(key.options).plan_raw(&device, &key.specs).map(Arc::new)
-    });
-    let plan = plan.map_err(raise)?;
+/// Gives what had to make room.
+fn remember(key: Key, plan: Shared) -> impl Sized {
     let known = &mut plans().known;
-    if known.len() >= CAPACITY {
-        known.clear();
-    }
-    known.insert(key.clone(), plan.clone());
-    Ok(plan)
+    ((known.len() >= CAPACITY).then(|| mem::take(known)), known.insert(key, plan))
 }
 
-pub fn latest() -> Option<Arc<Plan>> {
-    plans().latest.clone()
+fn device(py: Python, place: Place) -> PyResult<Device> {
+    match place {
+        Place::Host => Ok(plans().host.clone().unwrap_or_else(Device::cpu)),
+        Place::Cuda(ordinal) => py.detach(|| Device::cuda(ordinal)).map_err(raise),
+    }
+}
+
+/// The latest call's plan, if it is a `P`.
+pub fn latest<P: Any + Send + Sync>() -> Option<Arc<P>> {
+    plans().latest.clone()?.downcast().ok()
 }
 
 /// Runs host tensors on `device` from now on, or on the CPU again.
 #[cfg(feature = "simulator")]
 pub fn serve_host_with(device: Option<Device>) {
-    *plans() = Plans { host: device, ..Plans::default() };
+    let _forgotten = mem::replace(&mut *plans(), Plans { host: device, ..Plans::default() });
 }

@@ -1,6 +1,6 @@
 """The two passes as torch operators, which is how tracers see them.
 
-An operator's arguments are flat. Both start with a call's input tensors, its options and its packing axis.
+An operator's arguments are flat. Each starts with a call's input tensors, its options and its packing axis.
 """
 
 from collections.abc import Sequence
@@ -14,16 +14,20 @@ from .. import _native
 from .._arguments import DIFFERENTIABLE, DQ, OUT, Options, Tensors, thirds
 from . import direct
 
-_OPTIONS = ("str layout", "float? scale", "bool causal", "str align", "float? dropout", "bool deterministic")
+_OPTIONS = (
+    *("str layout", "float? scale", "bool causal", "str align", "float? dropout"),
+    *("bool batch_invariant", "bool deterministic"),
+)
 _SHARED = ("Tensor q", *(f"Tensor? {name}" for name in _native.OPERANDS[1:OUT]), *_OPTIONS, "int? axis")
 _FORWARD = (*_SHARED, "bool return_lse", "bool return_stats", "ScalarType? out_dtype")
+_INTO = (*_SHARED, "Tensor(a!) out", "Tensor(b!)? lse", "Tensor(c!) status")
 _BACKWARD = (
     *_SHARED,
     *(f"Tensor? {name}" for name in _native.OPERANDS[OUT:DQ]),
     *(f"bool wants_{name}" for name in _native.OPERANDS[DQ:]),
 )
 # The tensors whose first axis, in a dense call, is the batch.
-_BATCHED = ("q", "k", "v", *_native.OPERANDS[OUT:DQ])
+_BATCHED = ("q", "k", "v", "qv", *_native.OPERANDS[OUT:DQ])
 
 
 def split(arguments: Sequence[Any]) -> tuple[Tensors, Options, int | None, Any]:
@@ -32,18 +36,23 @@ def split(arguments: Sequence[Any]) -> tuple[Tensors, Options, int | None, Any]:
     return list(arguments[:OUT]), tuple(arguments[OUT : end - 1]), arguments[end - 1], tuple(arguments[end:])
 
 
-def run_attention(*arguments: Any) -> list[Tensor]:
+def _run_attention(*arguments: Any) -> list[Tensor]:
     """Gives out, then the LSE and the statistics if they are asked for."""
     inputs, options, axis, results = split(arguments)
     outputs = direct.attention(inputs, options, results, axis)
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
+def _run_attention_into(*arguments: Any) -> None:
+    inputs, options, axis, outputs = split(arguments)
+    direct.attention([*inputs, *outputs], options, (False, False, None), axis)
+
+
 def run_backward(*arguments: Any) -> list[Tensor]:
     """Gives the gradients that are wanted."""
     inputs, options, axis, own = split(arguments)
     saved, wanted = own[: DQ - OUT], own[DQ - OUT :]
-    gradients = direct.backward([*inputs, *saved, *[None] * len(wanted)], options, wanted, axis)
+    gradients = direct.backward([*inputs, *saved], options, wanted, axis)
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -91,5 +100,14 @@ def _define(name: str, schema: Sequence[str], run: Any, fake: Any) -> Any:
     return operator
 
 
-attention = _define("attention", _FORWARD, run_attention, _fake_attention)
+def define_mutating(name: str, schema: Sequence[str], run: Any) -> Any:
+    """An operator that writes to the arguments that `schema` marks, and returns nothing."""
+    written = [argument.split()[1] for argument in schema if "!" in argument]
+    return torch.library.custom_op(
+        f"rapt_attn::{name}", run, mutates_args=written, schema=f"({', '.join(schema)}) -> ()"
+    )
+
+
+attention = _define("attention", _FORWARD, _run_attention, _fake_attention)
 backward = _define("backward", _BACKWARD, run_backward, _fake_backward)
+attention_into = define_mutating("attention_into", _INTO, _run_attention_into)

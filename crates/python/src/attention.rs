@@ -1,0 +1,158 @@
+//! Attention's two passes, from Python's tensors to a launch.
+
+use std::sync::Arc;
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
+use rapt_attn::Operand::{
+    Bias, CuSeqlensK, CuSeqlensQ, DBias, DK, DLse, DOut, DQ, DV, K, KStart, Lse, Mask, Out, PageIndptr, PageTable, Q,
+    Qv, Seed, SequsedK, SequsedQ, Stats, Status, V,
+};
+use rapt_attn::{Attention, Device, Operand, Operands, Options, Plan, TensorSpec};
+
+use crate::arguments::Results;
+use crate::call::{Call, Specs, Workspace};
+use crate::error::raise;
+use crate::framework::{Allocator, Framework};
+use crate::plans::{self, Request};
+
+/// The tensors that both passes' lists start with.
+pub const SHARED: [Operand; 16] = [
+    Q, K, V, Mask, Bias, CuSeqlensQ, CuSeqlensK, SequsedQ, SequsedK, KStart, Seed, Qv, PageTable, PageIndptr, Out, Lse,
+];
+/// What follows in a backward call's list.
+pub const BACKWARD: [Operand; 7] = [Stats, DOut, DLse, DQ, DK, DV, DBias];
+
+/// The tensors of a forward call's list, which may end early.
+pub fn forward_operands() -> impl Iterator<Item = Operand> {
+    SHARED.into_iter().chain([Status])
+}
+
+/// A plan, and how to allocate what its caller does not pass.
+pub struct Prepared {
+    pub plan: Plan,
+    pub specs: Operands<TensorSpec>,
+    /// What a forward call gives back, in order.
+    results: Vec<(Operand, Allocator)>,
+    pub workspace: Option<Allocator>,
+}
+
+/// Gives `out`, or a tuple of it and the other results asked for. On a GPU, their work has only been queued.
+pub fn forward<'py>(
+    framework: &Framework<'py>,
+    tensors: &Bound<'py, PyList>,
+    options: Options,
+    results: Results,
+) -> PyResult<Bound<'py, PyAny>> {
+    let mut call = Call::new(framework);
+    let prepared = Prepared::forward(&mut call, tensors, options, results)?;
+    let given = |operand| tensors.get_item(SHARED.iter().position(|&shared| shared == operand)?).ok();
+    prepared.run_forward(&mut call, given, Workspace::From(prepared.workspace.as_ref()))
+}
+
+/// Fills the gradients that are among `tensors`.
+pub fn backward<'py>(framework: &Framework<'py>, tensors: &Bound<'py, PyList>, options: Options) -> PyResult<()> {
+    let mut call = Call::new(framework);
+    let specs = call.add_given(SHARED.into_iter().chain(BACKWARD), tensors)?;
+    let prepared = plans::find(&call, Request::Attention(options, None), specs, |device, specs| {
+        Prepared::new(framework, &tensors.get_item(0)?, device, options, with_required(specs, &[Q, K, V, Out, DOut])?)
+    })?;
+    prepared.run(&mut call, Workspace::From(prepared.workspace.as_ref()))
+}
+
+impl Prepared {
+    /// Adds `tensors` to `call`, and finds their plan.
+    pub fn forward<'py>(
+        call: &mut Call<'_, 'py>,
+        tensors: &Bound<'py, PyList>,
+        mut options: Options,
+        results: Results,
+    ) -> PyResult<Arc<Self>> {
+        let specs = call.add_given(forward_operands(), tensors)?;
+        options.v_in_k = call.addresses.get(K) == call.addresses.get(V) && v_leads_k(&specs);
+        plans::find(call, Request::Attention(options, Some(results)), specs, |device, specs| {
+            let (q, mut specs) = (tensors.get_item(0)?, with_required(specs, &[Q, K, V])?);
+            let mut allocators = Vec::new();
+            for (operand, spec) in result_specs(&options, &specs, results)? {
+                allocators.push((operand, call.framework.allocator(&q, spec.shape(), spec.dtype())?));
+                specs.set(operand, *specs.get(operand).unwrap_or(&spec));
+            }
+            Ok(Self { results: allocators, ..Self::new(call.framework, &q, device, options, specs)? })
+        })
+    }
+
+    fn new<'py>(
+        framework: &Framework<'py>,
+        q: &Bound<'py, PyAny>,
+        device: &Device,
+        options: Options,
+        specs: Operands<TensorSpec>,
+    ) -> PyResult<Self> {
+        let plan = q.py().detach(|| Attention::from(options).plan_raw(device, &specs)).map_err(raise)?;
+        let workspace = framework.workspace_allocator(q, plan.workspace_bytes())?;
+        Ok(Self { plan, specs, results: Vec::new(), workspace })
+    }
+
+    /// Allocates the results that `call` lacks, and runs. `given` finds the others.
+    pub fn run_forward<'py>(
+        &self,
+        call: &mut Call<'_, 'py>,
+        given: impl Fn(Operand) -> Option<Bound<'py, PyAny>>,
+        workspace: Workspace,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = call.framework.py();
+        let mut result = |(operand, allocator): &(Operand, Allocator)| {
+            if let Some(object) = call.addresses.get(*operand).and_then(|_| given(*operand)) {
+                return Ok(object);
+            }
+            let object = allocator.allocate(py)?;
+            call.add(*operand, &object).map(|_| object)
+        };
+        let results = match &self.results[..] {
+            [out] => result(out)?,
+            several => PyTuple::new(py, several.iter().map(result).collect::<PyResult<Vec<_>>>()?)?.into_any(),
+        };
+        self.run(call, workspace).map(|()| results)
+    }
+
+    fn run(&self, call: &mut Call, workspace: Workspace) -> PyResult<()> {
+        call.run(
+            workspace,
+            // SAFETY: the plan was made for the specs of the call's tensors, which stay alive.
+            |addresses| unsafe { self.plan.run_host(addresses) },
+            // SAFETY: likewise, and for their device; the workspace has the plan's size.
+            |addresses, workspace, stream| unsafe { self.plan.run_raw(addresses, workspace, stream) },
+        )
+    }
+}
+
+pub fn with_required(specs: &[(Operand, TensorSpec)], required: &[Operand]) -> PyResult<Operands<TensorSpec>> {
+    let specs: Operands<_> = specs.iter().copied().collect();
+    let missing = required.iter().find(|&&operand| specs.get(operand).is_none());
+    missing.map_or(Ok(specs), |operand| Err(PyTypeError::new_err(format!("{operand} must be a tensor, not None"))))
+}
+
+/// Whether v would be the first columns of k, if the two had one address.
+fn v_leads_k(specs: &Specs) -> bool {
+    let [_, (K, k), (V, v), ..] = &specs[..] else { return false };
+    k.strides() == v.strides() && v.shape().last() < k.shape().last()
+}
+
+/// The results of a forward call, as they are when Rapt allocates them.
+fn result_specs(options: &Options, given: &Operands<TensorSpec>, results: Results) -> PyResult<Specs> {
+    let (q, v) = (&given[Q], &given[V]);
+    let dtype = match (given.get(Out).map(TensorSpec::dtype), results.out_dtype) {
+        (Some(found), Some(dtype)) if found != dtype => {
+            return Err(PyValueError::new_err(format!("out_dtype is {dtype}, but out has dtype {found}")));
+        }
+        (found, dtype) => found.or(dtype).unwrap_or(q.dtype()),
+    };
+    let specs = [
+        (Out, true, options.out_spec(q, v, dtype)),
+        (Lse, results.lse, options.lse_spec(q)),
+        (Stats, results.stats, options.stats_spec(q)),
+    ];
+    let wanted = specs.into_iter().filter(|(_, is_wanted, _)| *is_wanted);
+    wanted.map(|(operand, _, spec)| Ok((operand, spec.map_err(raise)?))).collect()
+}

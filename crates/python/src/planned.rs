@@ -1,0 +1,140 @@
+//! A forward call that was planned ahead, behind `rapt_attn.Plan`.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use dlpark::tensor::TensorRef;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple};
+use rapt_attn::{Operand, TensorSpec};
+
+use crate::arguments::{self, Results};
+use crate::attention::{Prepared, forward_operands};
+use crate::call::{Call, Workspace};
+use crate::framework::{Framework, with_room_to_align};
+use crate::memory::{Memory, Place, invalid};
+
+#[pyclass(frozen)]
+pub struct Planned {
+    framework: Py<PyAny>,
+    prepared: Arc<Prepared>,
+    place: Place,
+    /// The plan's operands, and the tensors that it was made with.
+    operands: Vec<(Operand, Option<Py<PyAny>>)>,
+}
+
+#[pymethods]
+impl Planned {
+    #[new]
+    fn new<'py>(
+        framework: Bound<'py, PyAny>,
+        tensors: &Bound<'py, PyList>,
+        options: &Bound<'py, PyTuple>,
+        results: &Bound<'py, PyTuple>,
+    ) -> PyResult<Self> {
+        let framework = Framework(framework);
+        let mut call = Call::new(&framework);
+        let (options, results) = (arguments::options(options)?, Results::read(&framework, results)?);
+        let prepared = Prepared::forward(&mut call, tensors, options, results)?;
+        let operands = forward_operands().zip(tensors).filter(|(operand, _)| prepared.specs.get(*operand).is_some());
+        let operands = operands.map(|(operand, object)| (operand, (!object.is_none()).then(|| object.unbind())));
+        Ok(Self { operands: operands.collect(), framework: framework.0.clone().unbind(), place: call.place, prepared })
+    }
+
+    #[getter]
+    fn workspace_size(&self) -> usize {
+        with_room_to_align(self.prepared.plan.workspace_bytes())
+    }
+
+    #[getter]
+    fn results(&self) -> Vec<(&'static str, Vec<usize>, String)> {
+        let results = [Operand::Out, Operand::Lse].map(|operand| Some((operand, self.prepared.specs.get(operand)?)));
+        let describe =
+            |(operand, spec): (Operand, &TensorSpec)| (operand.name(), spec.shape().to_vec(), spec.dtype().to_string());
+        results.into_iter().flatten().map(describe).collect()
+    }
+
+    fn explain(&self) -> String {
+        self.prepared.plan.to_string()
+    }
+
+    /// `given` holds tensors by name, and None for those that stay as planned.
+    fn run<'py>(&self, given: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
+        let py = given.py();
+        let framework = Framework(self.framework.bind(py).clone());
+        let (mut replaced, mut workspace) = (Vec::with_capacity(given.len()), None);
+        for (name, object) in given.iter().filter(|(_, object)| !object.is_none()) {
+            match name.extract()? {
+                "workspace" => workspace = Some(object),
+                name => replaced.push((self.operand(name)?, object)),
+            }
+        }
+        let tensor = |operand| {
+            let planned = || self.operands.iter().find(|(own, _)| *own == operand)?.1.as_ref().map(|own| own.bind(py));
+            replaced.iter().find(|(own, _)| *own == operand).map(|(_, object)| object).or_else(planned)
+        };
+
+        let mut call = Call::new(&framework);
+        for &(operand, _) in &self.operands {
+            if let Some(object) = tensor(operand) {
+                self.require_planned(operand, call.add(operand, object)?, call.place)?;
+            }
+        }
+        let scratch = match &workspace {
+            Some(object) => Workspace::At(self.workspace(&mut call, object)?),
+            None => Workspace::From(self.prepared.workspace.as_ref()),
+        };
+        self.prepared.run_forward(&mut call, |operand| tensor(operand).cloned(), scratch)
+    }
+}
+
+impl Planned {
+    fn operand(&self, name: &str) -> PyResult<Operand> {
+        let operands = || self.operands.iter().map(|(operand, _)| *operand).filter(|&own| own != Operand::Status);
+        operands().find(|operand| operand.name() == name).ok_or_else(|| {
+            let names = operands().map(Operand::name).collect::<Vec<_>>().join(", ");
+            PyTypeError::new_err(format!("{name} is not a tensor of this plan, which takes {names} and workspace"))
+        })
+    }
+
+    fn require_planned(&self, operand: Operand, found: TensorSpec, place: Place) -> PyResult<()> {
+        let planned = self.prepared.specs[operand];
+        // An empty tensor's strides mean nothing. The plan checks alignment itself.
+        let is_alike = found.unaligned() == planned.unaligned()
+            || (found.elements() == 0 && (found.dtype(), found.shape()) == (planned.dtype(), planned.shape()));
+        if is_alike && place == self.place {
+            return Ok(());
+        }
+        let message = format!("{operand} is {found} on {place}, but in the plan it is {planned} on {}", self.place);
+        Err(PyValueError::new_err(message))
+    }
+
+    /// The address of the caller's workspace, if that is large enough and apart from the tensors.
+    fn workspace<'py>(&self, call: &mut Call<'_, 'py>, object: &Bound<'py, PyAny>) -> PyResult<u64> {
+        let (memory, bytes) = Memory::read(call.framework, "workspace", object, contiguous_bytes)?;
+        let (address, needed) = (call.hold("workspace", memory)?, self.workspace_size());
+        if bytes < needed {
+            return Err(PyValueError::new_err(format!("workspace has {bytes} bytes, but the plan needs {needed}")));
+        }
+        let overlaps = |&(operand, &first): &(Operand, &u64)| {
+            let Range { start, end } = self.prepared.specs[operand].byte_range();
+            let at = |offset| first.wrapping_add_signed(offset as i64);
+            at(start).max(address) < at(end).min(address + needed as u64)
+        };
+        match call.addresses.iter().find(overlaps) {
+            Some((operand, _)) => Err(PyValueError::new_err(format!("workspace overlaps {operand}"))),
+            None => Ok(address),
+        }
+    }
+}
+
+fn contiguous_bytes(view: &TensorRef) -> PyResult<usize> {
+    let strides = view.strides_or_compact().map_err(|error| invalid("workspace", error))?;
+    match (view.shape(), &strides[..]) {
+        (&[size], &[stride]) if stride == 1 || size < 2 => Ok(size as usize * usize::from(view.dtype().bits) / 8),
+        (shape, strides) => Err(PyValueError::new_err(format!(
+            "workspace has shape {shape:?} and strides {strides:?}, but must have one axis and no gaps"
+        ))),
+    }
+}
