@@ -122,7 +122,8 @@ impl Inputs {
 
 /// The command runs the forward pass, without dropout.
 fn is_read(operand: Operand) -> bool {
-    operand.primal().is_none() && operand != Operand::Seed && !Pass::Forward.outputs().contains(&operand)
+    let is_foreign = operand.primal().is_some() || operand == Operand::Seed || operand.is_only_for_append();
+    !is_foreign && !Pass::Forward.outputs().contains(&operand)
 }
 
 impl Destination {

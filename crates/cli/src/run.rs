@@ -16,7 +16,8 @@ const TIMING: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Holds q, k and v, and may hold mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k and k_start
+    /// Holds q, k and v, and may hold qv, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start,
+    /// page_table and page_indptr
     file: PathBuf,
     /// Hide the keys past each sequence's diagonal
     #[arg(long)]

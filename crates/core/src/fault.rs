@@ -8,11 +8,11 @@ use crate::{Error, Integer, Operand};
 /// call's faults in [`Operand::Status`], if the call has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault {
-    /// The operand that holds the entry; or a mask or a bias that is too short.
+    /// The operand that holds the entry; or a mask, a bias or a rotary table that is too short.
     pub operand: Operand,
-    /// The sequence that the entry belongs to.
+    /// The sequence that the entry belongs to; for a slot or a position, the new token.
     pub sequence: usize,
-    /// The entry's value, saturated; for a mask or a bias, the length that it does not cover.
+    /// The entry's value, saturated; for a table that is too short, the length that it does not cover.
     pub value: i32,
 }
 
@@ -46,7 +46,12 @@ pub(crate) fn rule(operand: Operand) -> &'static str {
         Operand::PageIndptr => "boundaries never decrease, and stay within the entries of page_table",
         Operand::SequsedQ => "the sequence has to fit in its slots of q",
         Operand::PageTable => "each page in use has to be one of k's",
-        Operand::Mask | Operand::Bias => "it must cover the longest sequence",
+        Operand::Mask | Operand::Bias | Operand::Cos => "it must cover the longest sequence",
+        Operand::Slots => "a slot has to be one of k's, or negative for padding",
+        Operand::Positions => "a position has to be a row of cos and sin",
+        Operand::SequsedK => {
+            "the sequence has to fit in its slots of k, and include any tokens that are being appended"
+        }
         _ => "the sequence has to fit in its slots of k",
     }
 }
@@ -54,7 +59,10 @@ pub(crate) fn rule(operand: Operand) -> &'static str {
 impl From<Fault> for Error {
     fn from(Fault { operand, sequence, value }: Fault) -> Self {
         let found = match operand {
-            Operand::Mask | Operand::Bias => format!("is too short for the {value} tokens of sequence {sequence}"),
+            Operand::Slots | Operand::Positions => format!("holds {value} for token {sequence}, which is out of range"),
+            Operand::Mask | Operand::Bias | Operand::Cos => {
+                format!("is too short for the {value} tokens of sequence {sequence}")
+            }
             _ => format!("holds {value} for sequence {sequence}, which is out of range"),
         };
         Self::Invalid(format!("{operand} {found}: {}", rule(operand)))

@@ -21,14 +21,19 @@ impl<'a> HostLengths<'a> {
 
     /// Where sequence `b` lies in `side`, or an error wherever [`Sequences::span`] would have to clamp.
     pub(crate) fn span(self, sequences: &Sequences, side: Operand, b: usize) -> Result<Span<i64>> {
+        self.watch(|read| sequences.span(b as i64, self.capacity(side), read))
+    }
+
+    /// What `compute` makes of the entries that it reads, or an error for the first that is out of range.
+    pub(crate) fn watch<T>(self, compute: impl FnOnce(&mut dyn FnMut(Entry<i64>) -> i64) -> T) -> Result<T> {
         let mut first_error = None;
-        let span = sequences.span(b as i64, self.capacity(side), |entry| {
+        let result = compute(&mut |entry| {
             self.checked(0, entry).unwrap_or_else(|error| {
                 first_error.get_or_insert(error);
                 entry.low
             })
         });
-        first_error.map_or(Ok(span), Err)
+        first_error.map_or(Ok(result), Err)
     }
 
     /// The page that entry `column` of sequence `b`'s table names, if k has it.
@@ -48,11 +53,11 @@ impl<'a> HostLengths<'a> {
         Ok(value)
     }
 
-    fn capacity(self, side: Operand) -> Capacity<i64> {
+    pub(crate) fn capacity(self, side: Operand) -> Capacity<i64> {
         Capacity::of(self.views, side).map(|size| size as i64)
     }
 
-    fn read(self, operand: Operand, row: usize, index: i64) -> i64 {
+    pub(crate) fn read(self, operand: Operand, row: usize, index: i64) -> i64 {
         let (view, index) = (&self.views[operand], index as usize);
         assert!(index < view.shape[3] && (row < view.shape[2] || view.shape[2] == 1));
         let entry = (self.addresses[operand] as *const u8)

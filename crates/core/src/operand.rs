@@ -78,9 +78,26 @@ operands! {
     PageIndptr = "page_indptr",
     /// One 64-bit integer, in which a GPU notes a [`Fault`](crate::Fault). A sound call leaves it as it is.
     Status = "status",
+    /// Keys to append to k.
+    KNew = "k_new",
+    /// Values to append to v.
+    VNew = "v_new",
+    /// The slot that each new token goes to, counted through all pages or batch entries; negative for padding.
+    Slots = "slots",
+    /// The cosine of each position's angle for each pair of rotated columns.
+    Cos = "cos",
+    /// The sine of the same.
+    Sin = "sin",
+    /// The position at which each new token is rotated.
+    Positions = "positions",
 }
 
 impl Operand {
+    /// Whether attention has no such operand, and appending does.
+    pub fn is_only_for_append(self) -> bool {
+        matches!(self, Self::KNew | Self::VNew | Self::Slots | Self::Cos | Self::Sin | Self::Positions)
+    }
+
     /// The operand that this is the gradient with respect to, if it is a gradient.
     pub fn primal(self) -> Option<Self> {
         match self {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::ensure;
-use crate::{Align, DType, Error, Operand, Result, TensorSpec, View};
+use crate::{Align, DType, Error, Operand, Pairing, Result, TensorSpec, View};
 
 /// The order of the axes of a four-dimensional q, k, v or out. Packed tensors are always `[tokens, H, D]`.
 ///
@@ -115,6 +115,14 @@ impl FromStr for Align {
 
     fn from_str(text: &str) -> Result<Self> {
         choose("align", text, [("bottom-right", Self::BottomRight), ("top-left", Self::TopLeft)])
+    }
+}
+
+impl FromStr for Pairing {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        choose("pairing", text, [("halves", Self::Halves), ("interleaved", Self::Interleaved)])
     }
 }
 

@@ -106,7 +106,7 @@ impl TensorSpec {
 
     /// The bytes from the lowest element to the highest, counted from the first element.
     pub fn byte_range(&self) -> Range<isize> {
-        self.view([0, 1, 2, 3].map(Some)).byte_range()
+        self.broadcast_view().byte_range()
     }
 
     /// Rearranges the axes; `None` makes an axis of size 1.
@@ -120,7 +120,7 @@ impl TensorSpec {
     }
 
     /// Adds leading axes of size 1, as broadcasting does.
-    pub(crate) fn broadcast_view(&self) -> View {
+    pub fn broadcast_view(&self) -> View {
         self.view([0, 1, 2, 3].map(|axis| (axis + usize::from(self.rank)).checked_sub(MAX_RANK)))
     }
 }

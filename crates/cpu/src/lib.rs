@@ -15,6 +15,7 @@ mod pool;
 mod product;
 mod score;
 mod sequence;
+mod serving;
 mod softmax;
 mod tensor;
 mod tile;
@@ -22,6 +23,7 @@ mod tile;
 pub use isa::InstructionSet;
 pub use plan::Plan;
 pub use pool::{set_threads, threads};
+pub use serving::{append, merge};
 
 /// The name of the best instruction set that this CPU has.
 pub fn instruction_set() -> &'static str {

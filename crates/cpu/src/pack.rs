@@ -9,7 +9,7 @@ use crate::tensor::{Element, Matrix};
 
 /// Transposes `keys`: each row of `packed` gets one word of every key. Rows are written a vector's lanes at a time.
 #[inline(never)]
-pub(crate) fn keys<I: Isa, E: Element>(isa: I, keys: &Matrix<E>, packed: &mut Grid<Vector<I>>) {
+pub(crate) fn keys<I: Isa, E: Element>(isa: I, keys: Matrix<E>, packed: &mut Grid<Vector<I>>) {
     isa.enter(
         #[inline(always)]
         || {
@@ -31,7 +31,7 @@ pub(crate) fn keys<I: Isa, E: Element>(isa: I, keys: &Matrix<E>, packed: &mut Gr
 
 /// Copies `values`: each row of `packed` gets one value or, where words hold pairs, two interleaved.
 #[inline(never)]
-pub(crate) fn values<I: Isa, E: Element>(isa: I, values: &Matrix<E>, packed: &mut Grid<Vector<I>>) {
+pub(crate) fn values<I: Isa, E: Element>(isa: I, values: Matrix<E>, packed: &mut Grid<Vector<I>>) {
     isa.enter(
         #[inline(always)]
         || {

@@ -60,11 +60,8 @@ impl Plan {
         if self.problem.pass.outputs().iter().all(is_empty) {
             return Ok(());
         }
-        let mut tensors = Operands::default();
-        for (operand, view) in self.problem.views.iter() {
-            // SAFETY: the caller's promise. Only outputs are stored to, and the schedules give each element to one task.
-            tensors.set(operand, unsafe { Tensor::new(view, addresses[operand]) });
-        }
+        // SAFETY: the caller's promise. Only outputs are stored to, and the schedules give each element to one task.
+        let tensors = unsafe { Tensor::all(&self.problem.views, addresses) };
         self.instruction_set.dispatch(self.problem.dtype(), Call { plan: self, tensors: &tensors })
     }
 }

@@ -5,8 +5,9 @@ use std::ops::{Range, RangeInclusive};
 use bytemuck::Pod;
 use rapt_core::{Operand, Operands, Problem};
 
+use crate::grid::Grid;
 use crate::sequence::Sequence;
-use crate::tensor::{MAX_HEIGHT, Matrix, Tensor};
+use crate::tensor::{Matrix, Tensor};
 
 /// How much a kernel takes at a time.
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +29,7 @@ impl Blocking {
         let width = (problem.qk_width() + problem.v_width()).max(1);
         Self {
             rows: (for_rows / width / band_rows).clamp(*bands.start(), *bands.end()) * band_rows,
-            keys: (for_keys / width / 64).clamp(1, MAX_HEIGHT / 64) * 64,
+            keys: (for_keys / width / 64).clamp(1, 4) * 64,
         }
     }
 }
@@ -93,18 +94,26 @@ impl<'a> Tile<'a> {
         self.sequence.key_end(position.query).min(block.end).saturating_sub(block.start)
     }
 
-    /// The rows of k or v that hold the keys in `block`, which is not empty.
+    /// The rows of k and of v that hold the keys in `block`, which is not empty. They are listed in `lists`.
     #[inline(always)]
-    pub fn key_rows<T: Pod>(&self, tensors: &Operands<Tensor>, operand: Operand, block: &Range<usize>) -> Matrix<T> {
+    pub fn key_rows<'l, T: Pod>(
+        &self,
+        tensors: &Operands<Tensor>,
+        block: &Range<usize>,
+        lists: &'l mut Grid<impl Pod>,
+    ) -> [Matrix<'l, T>; 2] {
         let Sequence { index, ref keys, .. } = *self.sequence;
-        let (tensor, table) = (tensors[operand], tensors.get(Operand::PageTable));
         // An unpaged batch entry is one page.
-        let (size, first) = (tensor.tokens(), keys.start + block.start);
-        let runs = (first / size..keys.end.div_ceil(size)).map(|column| {
+        let (table, size) = (tensors.get(Operand::PageTable), tensors[Operand::K].tokens());
+        let first = keys.start + block.start;
+        let runs = (first / size..).take_while(|column| column * size < keys.end).map(|column| {
             let page = table.map_or(index, |table| table.integer_at(index, column) as usize);
             (page, first.saturating_sub(column * size)..size.min(keys.end - column * size))
         });
-        Matrix::new(tensor, self.kv_head, block.len(), runs)
+        let (of_k, of_v) = lists.vectors.split_at_mut(lists.stride);
+        [(Operand::K, of_k), (Operand::V, of_v)].map(|(operand, list)| {
+            Matrix::new(tensors[operand], self.kv_head, block.len(), runs.clone(), bytemuck::cast_slice_mut(list))
+        })
     }
 }
 

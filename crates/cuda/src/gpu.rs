@@ -1,7 +1,8 @@
 //! A device and the kernels compiled for it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rapt_core::{Error, Result};
 use rapt_ptx::Program;
@@ -9,22 +10,45 @@ use rapt_ptx::device::{Device, DeviceError, Function, Launch, Stream};
 
 use crate::kernels::{Call, Kind};
 use crate::runtime::{self, Driver};
+use crate::serving;
 
 /// A device and the kernels compiled for it. Clones share both.
 #[derive(Clone)]
 pub struct Gpu(Arc<Shared>);
 
-type Compilation = OnceLock<Result<Arc<Compiled>>>;
-
 struct Shared {
     device: Arc<dyn Device>,
-    kernels: Mutex<HashMap<Kind, Arc<Compilation>>>,
+    attention: Kernels<Kind, Call>,
+    serving: Kernels<serving::Kind, serving::Shapes>,
 }
 
 /// A kernel that is ready to launch.
-pub(crate) struct Compiled {
-    program: Program<Call>,
-    function: Function,
+pub(crate) struct Compiled<C = Call> {
+    pub program: Program<C>,
+    pub function: Function,
+}
+
+type Compilation<C> = OnceLock<Result<Arc<Compiled<C>>>>;
+
+/// A device's kernels of one family, by kind.
+pub(crate) struct Kernels<K, C>(Mutex<HashMap<K, Arc<Compilation<C>>>>);
+
+impl<K: Clone + Eq + Hash, C> Kernels<K, C> {
+    /// Compiles a kernel, once however many threads ask. Other kernels compile meanwhile.
+    pub fn compile(&self, device: &dyn Device, kind: K, generate: fn(&K) -> Program<C>) -> Result<Arc<Compiled<C>>> {
+        let entry = self.lock().entry(kind.clone()).or_default().clone();
+        let compiled = entry.get_or_init(|| {
+            let program = generate(&kind);
+            let function = device.load(&program.kernel).map_err(device_error)?;
+            Ok(Arc::new(Compiled { program, function }))
+        });
+        // The cause, such as a full card, may pass.
+        compiled.clone().inspect_err(|_| drop(self.lock().remove(&kind)))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<K, Arc<Compilation<C>>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 pub(crate) fn device_error(error: DeviceError) -> Error {
@@ -51,7 +75,7 @@ impl Gpu {
 
     /// Runs kernels on any [`Device`], such as the simulator.
     pub fn new(device: Arc<dyn Device>) -> Self {
-        Self(Arc::new(Shared { device, kernels: Mutex::default() }))
+        Self(Arc::new(Shared { device, attention: Kernels(Mutex::default()), serving: Kernels(Mutex::default()) }))
     }
 
     /// The device itself.
@@ -61,20 +85,15 @@ impl Gpu {
 
     /// How many kernels have been compiled so far.
     pub fn compiled_kernels(&self) -> usize {
-        self.0.kernels.lock().unwrap_or_else(PoisonError::into_inner).len()
+        self.0.attention.lock().len() + self.0.serving.lock().len()
     }
 
-    /// Compiles a kernel, once however many threads ask. Other kernels compile meanwhile.
     pub(crate) fn compile(&self, kind: Kind) -> Result<Arc<Compiled>> {
-        let kernels = || self.0.kernels.lock().unwrap_or_else(PoisonError::into_inner);
-        let entry = kernels().entry(kind.clone()).or_default().clone();
-        let compiled = entry.get_or_init(|| {
-            let program = kind.generate();
-            let function = self.device().load(&program.kernel).map_err(device_error)?;
-            Ok(Arc::new(Compiled { program, function }))
-        });
-        // The cause, such as a full card, may pass.
-        compiled.clone().inspect_err(|_| drop(kernels().remove(&kind)))
+        self.0.attention.compile(self.device(), kind, Kind::generate)
+    }
+
+    pub(crate) fn serving_kernels(&self) -> &Kernels<serving::Kind, serving::Shapes> {
+        &self.0.serving
     }
 
     /// Queues a kernel.

@@ -1,12 +1,14 @@
 //! Rapt's fused attention kernels for NVIDIA GPUs.
 //!
 //! `plan` chooses how to tile a problem, `kernels` generates the code, and `runtime` hands it to the driver.
+//! `serving` plans and generates appends and merges.
 
 mod gpu;
 mod kernels;
 mod plan;
 mod prepared;
 mod runtime;
+mod serving;
 
 pub use gpu::Gpu;
 pub use kernels::hopper::forward::Tiling;
@@ -14,3 +16,4 @@ pub use plan::{ptx, tilings};
 pub use prepared::Prepared;
 pub use rapt_ptx::device::{Device, DeviceError, Properties, Stream, Swizzle};
 pub use runtime::driver_version;
+pub use serving::Serving;

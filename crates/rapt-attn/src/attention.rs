@@ -1,5 +1,6 @@
 //! The options of a call.
 
+use crate::runner::for_host;
 use crate::{Align, Device, Layout, Operands, Options, Plan, Problem, Result, TensorSpec, Tensors};
 
 /// An attention operation, apart from its tensors.
@@ -61,9 +62,7 @@ impl Attention {
     ///
     /// The plan is of the backward pass if the tensors include gradients.
     pub fn plan(&self, device: &Device, tensors: &Tensors) -> Result<Plan> {
-        let specs = tensors.specs()?;
-        // The CPU uses slices where they lie, and the next run's may be aligned differently.
-        self.plan_raw(device, &if device.gpu().is_some() { specs } else { specs.map(|_, spec| spec.unaligned()) })
+        self.plan_raw(device, &for_host(device, tensors.specs()?))
     }
 
     /// Validates and plans a call from the descriptions of its tensors, for [`Plan::run_raw`].

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::{Gpu, Result};
+use crate::staging::failed;
+use crate::{Fault, Gpu, Result};
 
 /// The CPU, or a GPU. Clones share their compiled kernels.
 #[derive(Clone)]
@@ -38,6 +39,23 @@ impl Device {
     #[cfg(feature = "simulator")]
     pub fn simulator(seed: u64) -> Self {
         Self(Kind::Simulator(seed, Gpu::new(std::sync::Arc::new(rapt_sim::Simulator::new(seed)))))
+    }
+
+    /// Waits for all work on the device, and gives the error that a GPU noted in a status. That is then zero again.
+    ///
+    /// # Safety
+    /// `status` is the address of one 64-bit integer on this device, which nothing else uses until this returns.
+    pub unsafe fn take_status(&self, status: u64) -> Result<()> {
+        let Some(gpu) = self.gpu().map(Gpu::device) else { return Ok(()) };
+        let mut bytes = [0; 8];
+        gpu.synchronize().map_err(failed)?;
+        // SAFETY: the caller vouches for the address.
+        unsafe { gpu.download(&mut bytes, status) }.map_err(failed)?;
+        Fault::check(i64::from_le_bytes(bytes)).or_else(|fault| {
+            // SAFETY: as above. The wait keeps the zero from overtaking a later call on another stream.
+            unsafe { gpu.upload(status, &[0; 8]) }.and_then(|()| gpu.synchronize()).map_err(failed)?;
+            Err(fault)
+        })
     }
 
     /// The GPU, real or simulated; `None` for the CPU.

@@ -1,36 +1,51 @@
-//! What a plan checks about addresses before each run.
+//! What a plan checks about tensors and addresses before each run.
+//!
+//! A call's tensors come in groups: one for attention and for an append, and for a merge the whole and each part.
 
 use std::ops::Range;
 
-use rapt_core::ensure;
+use rapt_core::{MergeProblem, ensure};
 
-use crate::{Addresses, Operand, Operands, Pass, Result, TensorSpec};
+use crate::{Addresses, Error, Operand, Operands, Result, TensorSpec};
 
 /// The memory that one operand takes, relative to its first element.
 pub(crate) struct Footprint {
+    pub(crate) group: usize,
     pub(crate) operand: Operand,
     pub(crate) is_output: bool,
-    spec: TensorSpec,
+    pub(crate) spec: TensorSpec,
     bytes: Range<isize>,
 }
 
 impl Footprint {
-    /// Whether the first element was planned at an aligned address.
-    pub(crate) fn aligned(&self) -> bool {
-        self.spec.aligned()
+    /// The address of its first element, in a call that has passed [`Guard::check`].
+    pub(crate) fn first(&self, addresses: &[Addresses]) -> u64 {
+        addresses[self.group][self.operand]
     }
 
-    pub(crate) fn at(&self, address: u64) -> Range<u64> {
-        address.wrapping_add_signed(self.bytes.start as i64)..address.wrapping_add_signed(self.bytes.end as i64)
+    pub(crate) fn range(&self, addresses: &[Addresses]) -> Range<u64> {
+        let first = self.first(addresses);
+        first.wrapping_add_signed(self.bytes.start as i64)..first.wrapping_add_signed(self.bytes.end as i64)
     }
 
-    fn is_empty(&self) -> bool {
-        self.bytes.is_empty()
+    pub(crate) fn meets(&self, other: &Self, addresses: &[Addresses]) -> bool {
+        let (own, others) = (self.range(addresses), other.range(addresses));
+        own.start < others.end && others.start < own.end
+    }
+
+    /// Whether it starts with `owner` and lies within it, so that a copy of that is a copy of both.
+    pub(crate) fn is_view_of(&self, owner: &Self, addresses: &[Addresses]) -> bool {
+        let is_inside = owner.bytes.start <= self.bytes.start && self.bytes.end <= owner.bytes.end;
+        self.first(addresses) == owner.first(addresses) && is_inside && (owner.spec.aligned() || !self.spec.aligned())
+    }
+
+    fn name(&self) -> String {
+        MergeProblem::name(self.group, self.operand)
     }
 
     /// Whether the two keep to their own parts of some period, as slices of one packed tensor do.
-    fn interleaves(&self, other: &Self, addresses: &Addresses) -> bool {
-        let distance = i128::from(addresses[other.operand]) - i128::from(addresses[self.operand]);
+    fn interleaves(&self, other: &Self, addresses: &[Addresses]) -> bool {
+        let distance = i128::from(other.first(addresses)) - i128::from(self.first(addresses));
         self.axes().map(|(_, step)| step.abs()).filter(|&period| period > 0).any(|period| {
             let [own, others] = [self, other].map(|footprint| footprint.reach_modulo(period));
             let gap = (distance + others.start - own.start).rem_euclid(period);
@@ -54,57 +69,82 @@ impl Footprint {
 }
 
 /// The footprints of a plan's operands, worked out once so that a run only compares integers.
-pub(crate) struct Guard(Vec<Footprint>);
+pub(crate) struct Guard {
+    specs: Vec<Operands<TensorSpec>>,
+    /// Those of the operands that have elements.
+    footprints: Vec<Footprint>,
+    /// Which operands each group has.
+    members: Vec<u64>,
+    /// Each output, and the input that it may be the same tensor as.
+    in_place: &'static [(Operand, Operand)],
+}
 
 impl Guard {
-    pub(crate) fn new(specs: &Operands<TensorSpec>) -> Self {
-        let outputs = Pass::of(specs).outputs();
-        let footprint = |(operand, spec): (Operand, &TensorSpec)| Footprint {
-            operand,
-            is_output: outputs.contains(&operand),
-            spec: *spec,
-            bytes: spec.byte_range(),
-        };
-        Self(specs.iter().map(footprint).collect())
+    /// `outputs` gives those of a group.
+    pub(crate) fn new(
+        specs: &[Operands<TensorSpec>],
+        outputs: impl Fn(usize) -> &'static [Operand],
+        in_place: &'static [(Operand, Operand)],
+    ) -> Self {
+        let mut footprints = Vec::new();
+        for (group, specs) in specs.iter().enumerate() {
+            for (operand, &spec) in specs.iter().filter(|(_, spec)| spec.elements() > 0) {
+                let is_output = outputs(group).contains(&operand);
+                footprints.push(Footprint { group, operand, is_output, spec, bytes: spec.byte_range() });
+            }
+        }
+        Self { specs: specs.to_vec(), footprints, members: specs.iter().map(members).collect(), in_place }
     }
 
     pub(crate) fn footprints(&self) -> &[Footprint] {
-        &self.0
+        &self.footprints
+    }
+
+    /// Checks that host tensors are those that were planned for, however they are aligned.
+    pub(crate) fn check_specs(&self, given: &[Operands<TensorSpec>]) -> Result<()> {
+        self.check_groups(given.len())?;
+        for (group, specs) in given.iter().zip(&self.specs).enumerate() {
+            for operand in Operand::ALL {
+                let [given, planned] = [specs.0, specs.1].map(|specs| specs.get(operand).map(|spec| spec.unaligned()));
+                let describe = |spec: Option<TensorSpec>| spec.map_or("absent".to_owned(), |spec| spec.to_string());
+                ensure!(
+                    given == planned,
+                    "{} is {}, but in the plan it is {}",
+                    MergeProblem::name(group, operand),
+                    describe(given),
+                    describe(planned)
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Checks that the addresses are those of the plan's operands, suit their types, and keep outputs apart.
-    pub(crate) fn check(&self, addresses: &Addresses) -> Result<()> {
-        for footprint in &self.0 {
-            ensure!(
-                addresses.get(footprint.operand).is_some(),
-                "{} is in the plan, but was not given",
-                footprint.operand
-            );
+    pub(crate) fn check(&self, addresses: &[Addresses]) -> Result<()> {
+        self.check_groups(addresses.len())?;
+        for (group, (given, &planned)) in addresses.iter().zip(&self.members).enumerate() {
+            if members(given) != planned {
+                return self.refuse_operands(group, given);
+            }
         }
-        ensure!(
-            addresses.iter().count() == self.0.len(),
-            "operands were given that the plan does not have; it takes only {}",
-            self.0.iter().map(|footprint| footprint.operand.name()).collect::<Vec<_>>().join(", ")
-        );
-        for Footprint { operand, spec, .. } in self.occupied() {
-            let dtype = spec.dtype();
-            let (address, bytes) = (addresses[*operand], dtype.bytes() as u64);
+        for footprint in &self.footprints {
+            let (address, dtype) = (footprint.first(addresses), footprint.spec.dtype());
+            let bytes = dtype.bytes() as u64;
             ensure!(
                 address != 0 && address & (bytes - 1) == 0,
-                "{operand} is at address {address:#x}, but {dtype} needs a non-zero multiple of {bytes}"
+                "{} is at address {address:#x}, but {dtype} needs a non-zero multiple of {bytes}",
+                footprint.name()
             );
         }
-        for output in self.occupied().filter(|footprint| footprint.is_output) {
-            let written = output.at(addresses[output.operand]);
-            for other in self.occupied().filter(|other| other.operand != output.operand) {
-                let used = other.at(addresses[other.operand]);
+        for output in self.footprints.iter().filter(|footprint| footprint.is_output) {
+            for other in
+                self.footprints.iter().filter(|&other| output.meets(other, addresses) && !std::ptr::eq(output, other))
+            {
                 ensure!(
-                    written.end <= used.start
-                        || used.end <= written.start
-                        || (other.is_output && output.interleaves(other, addresses)),
+                    self.replaces(output, other, addresses) || output.interleaves(other, addresses),
                     "{} overlaps {}; an output needs a range of addresses to itself",
-                    output.operand,
-                    other.operand
+                    output.name(),
+                    other.name()
                 );
             }
         }
@@ -112,18 +152,52 @@ impl Guard {
     }
 
     /// Checks that what was planned as aligned still is. The addresses have passed [`Guard::check`].
-    pub(crate) fn check_alignment(&self, addresses: &Addresses) -> Result<()> {
-        for &Footprint { operand, .. } in self.occupied().filter(|footprint| footprint.aligned()) {
-            let (address, alignment) = (addresses[operand], TensorSpec::ALIGNMENT);
+    pub(crate) fn check_alignment(&self, addresses: &[Addresses]) -> Result<()> {
+        for footprint in self.footprints.iter().filter(|footprint| footprint.spec.aligned()) {
+            let (address, alignment) = (footprint.first(addresses), TensorSpec::ALIGNMENT);
             ensure!(
                 address.is_multiple_of(alignment),
-                "{operand} is at address {address:#x}, but was planned at a multiple of {alignment}; plan again"
+                "{} is at address {address:#x}, but was planned at a multiple of {alignment}; plan again",
+                footprint.name()
             );
         }
         Ok(())
     }
 
-    fn occupied(&self) -> impl Iterator<Item = &Footprint> {
-        self.0.iter().filter(|footprint| !footprint.is_empty())
+    fn replaces(&self, output: &Footprint, input: &Footprint, addresses: &[Addresses]) -> bool {
+        self.in_place.contains(&(output.operand, input.operand))
+            && output.first(addresses) == input.first(addresses)
+            && output.spec.unaligned() == input.spec.unaligned()
     }
+
+    fn check_groups(&self, given: usize) -> Result<()> {
+        let parts = self.specs.len() - 1;
+        ensure!(
+            given == parts + 1,
+            "{given} groups of tensors were given, but the plan has the whole and {parts} parts"
+        );
+        Ok(())
+    }
+
+    #[cold]
+    fn refuse_operands(&self, group: usize, given: &Addresses) -> Result<()> {
+        let planned = || self.specs[group].iter().map(|(operand, _)| operand);
+        for operand in planned() {
+            ensure!(
+                given.get(operand).is_some(),
+                "{} is in the plan, but was not given",
+                MergeProblem::name(group, operand)
+            );
+        }
+        let names: Vec<_> = planned().map(|operand| MergeProblem::name(group, operand)).collect();
+        Err(Error::Invalid(format!(
+            "operands were given that the plan does not have; it takes only {}",
+            names.join(", ")
+        )))
+    }
+}
+
+/// A bit for each operand that is present.
+fn members<T>(operands: &Operands<T>) -> u64 {
+    Operand::ALL.into_iter().fold(0, |bits, operand| bits << 1 | u64::from(operands.get(operand).is_some()))
 }

@@ -20,22 +20,28 @@
 //! # Ok::<(), rapt_attn::Error>(())
 //! ```
 //!
-//! Tensors that already live on a GPU take [`Attention::plan_raw`] and [`Plan::run_raw`].
+//! Tensors that already live on a GPU take [`Attention::plan_raw`] and [`Plan::run_raw`]. [`Append`] and [`Merge`],
+//! which fill a cache and join partial results, are planned and run in the same way.
 
+mod append;
 mod attention;
 mod device;
 mod guard;
+mod merge;
 mod plan;
+mod runner;
 mod staging;
 mod tensors;
 
+pub use append::{Append, AppendPlan};
 pub use attention::Attention;
 pub use device::Device;
 pub use half::{bf16, f16};
+pub use merge::{Merge, MergePlan};
 pub use plan::Plan;
 pub use rapt_core::{
-    Accuracy, Addresses, Align, DType, Error, Fault, Layout, Operand, Operands, Options, Pass, Problem, Result,
-    TensorSpec,
+    Accuracy, Addresses, Align, DType, Error, Fault, Layout, Operand, Operands, Options, Pairing, Pass, Problem,
+    Result, TensorSpec,
 };
 pub use rapt_cuda::{Gpu, Stream, driver_version};
 pub use staging::Staged;

@@ -1,10 +1,11 @@
 //! A call that is ready to run.
 
-use std::fmt;
+use std::{fmt, slice};
 
 use rapt_core::ensure;
 
 use crate::guard::Guard;
+use crate::runner::Runner;
 use crate::{
     Accuracy, Addresses, Device, Operand, Operands, Pass, Problem, Result, Staged, Stream, TensorSpec, Tensors,
 };
@@ -16,7 +17,7 @@ pub struct Plan {
     device: Device,
     problem: Problem,
     specs: Operands<TensorSpec>,
-    pub(crate) guard: Guard,
+    guard: Guard,
     kernel: Kernel,
 }
 
@@ -38,7 +39,8 @@ impl Plan {
     }
 
     fn with_kernel(device: &Device, problem: Problem, specs: &Operands<TensorSpec>, kernel: Kernel) -> Self {
-        Self { device: device.clone(), problem, specs: *specs, guard: Guard::new(specs), kernel }
+        let guard = Guard::new(slice::from_ref(specs), |_| problem.pass.outputs(), &[]);
+        Self { device: device.clone(), problem, specs: *specs, guard, kernel }
     }
 
     /// A plan for each tile class that a GPU's planner chose among, for tests and tuning. The CPU has none.
@@ -106,31 +108,18 @@ impl Plan {
 
     /// Runs on memory that belongs to the plan's device.
     ///
-    /// On a GPU, this queues work on `stream` without allocating or waiting, and lengths that point outside their
-    /// tensor are clamped. On the CPU, it returns with the result, refuses such lengths, and ignores `workspace` and
+    /// On a GPU, this queues work on `stream` without allocating or waiting, and a length or a page that is out of range
+    /// is a [`Fault`](crate::Fault). On the CPU, it returns with the result, refuses those, and ignores `workspace` and
     /// `stream`. Both refuse addresses that are less aligned than planned, and outputs that overlap another operand;
-    /// outputs may interleave, as the thirds of a packed QKV gradient do.
+    /// operands may interleave, as the thirds of a packed QKV gradient do.
     ///
     /// # Safety
     /// Each address is that of a tensor on the plan's device, laid out as planned, and `workspace` that of
     /// [`Plan::workspace_bytes`] bytes there. `stream` belongs to the device. Until the work ends, all stay valid,
     /// nothing else writes them, and nothing else reads the outputs or the workspace.
     pub unsafe fn run_raw(&self, addresses: &Addresses, workspace: u64, stream: Stream) -> Result<()> {
-        self.guard.check(addresses)?;
-        self.guard.check_alignment(addresses)?;
-        match &self.kernel {
-            // SAFETY: the caller vouches for the addresses, which are the host's.
-            Kernel::Cpu(plan) => unsafe { self.problem.check_lengths(addresses).and_then(|()| plan.run(addresses)) },
-            Kernel::Gpu(prepared) => {
-                let (bytes, alignment) = (prepared.workspace_bytes(), Self::WORKSPACE_ALIGNMENT);
-                ensure!(
-                    bytes == 0 || (workspace != 0 && workspace.is_multiple_of(alignment)),
-                    "workspace is at address {workspace:#x}, but the plan needs {bytes} bytes at a multiple of {alignment}"
-                );
-                // SAFETY: the caller vouches for the addresses, the workspace and the stream.
-                unsafe { prepared.run(addresses, workspace, stream) }
-            }
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.run_guarded(slice::from_ref(addresses), workspace, stream) }
     }
 
     /// [`Plan::run`], for host tensors known only by their addresses.
@@ -138,12 +127,8 @@ impl Plan {
     /// # Safety
     /// As for [`Plan::stage_raw`], until this returns.
     pub unsafe fn run_host(&self, addresses: &Addresses) -> Result<()> {
-        self.guard.check(addresses)?;
-        // SAFETY: the caller vouches for the addresses.
-        unsafe {
-            self.problem.check_lengths(addresses)?;
-            self.stage_raw(addresses)?.run_once()
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.run_on_host(slice::from_ref(addresses), || self.problem.check_lengths(addresses)) }
     }
 
     /// [`Plan::stage`], for host tensors known only by their addresses. The lengths' values are not checked here.
@@ -152,22 +137,43 @@ impl Plan {
     /// Each address is that of a host tensor laid out as planned. While the result lives, all bytes from each tensor's
     /// lowest element to its highest stay valid and nothing else writes them, or reads those of an output.
     pub unsafe fn stage_raw(&self, addresses: &Addresses) -> Result<Staged<'_>> {
-        self.guard.check(addresses)?;
         // SAFETY: the caller vouches for the addresses.
-        unsafe { Staged::new(self, addresses) }
+        unsafe { Staged::new(self, slice::from_ref(addresses)) }
     }
 
     /// The tensors' addresses, if they are what was planned for and their lengths are sound.
     fn admit(&self, tensors: &Tensors) -> Result<Addresses> {
-        let (specs, addresses) = (tensors.specs()?, tensors.addresses());
-        for operand in Operand::ALL {
-            let [given, planned] = [&specs, &self.specs].map(|specs| specs.get(operand).map(|spec| spec.unaligned()));
-            let describe = |spec: Option<TensorSpec>| spec.map_or("absent".to_owned(), |spec| spec.to_string());
-            ensure!(given == planned, "{operand} is {}, but in the plan it is {}", describe(given), describe(planned));
-        }
+        self.guard.check_specs(&[tensors.specs()?])?;
+        let addresses = tensors.addresses();
         // SAFETY: `specs` found each tensor inside its slice, and they are the problem's.
         unsafe { self.problem.check_lengths(&addresses)? };
         Ok(addresses)
+    }
+}
+
+impl Runner for Plan {
+    fn context(&self) -> (&Device, &Guard) {
+        (&self.device, &self.guard)
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes()
+    }
+
+    unsafe fn launch(&self, addresses: &[Addresses], workspace: u64, stream: Stream) -> Result<()> {
+        let addresses = &addresses[0];
+        let [k, v] = [Operand::K, Operand::V].map(|operand| addresses[operand]);
+        ensure!(
+            !self.problem.v_in_k || k == v || self.specs[Operand::V].elements() == 0,
+            "v is at address {v:#x} and k at {k:#x}, but the plan has v_in_k, so they must start together"
+        );
+        // SAFETY: the caller vouches for the addresses, which are the device's, and for the workspace and the stream.
+        unsafe {
+            match &self.kernel {
+                Kernel::Cpu(plan) => self.problem.check_lengths(addresses).and_then(|()| plan.run(addresses)),
+                Kernel::Gpu(prepared) => prepared.run(addresses, workspace, stream),
+            }
+        }
     }
 }
 

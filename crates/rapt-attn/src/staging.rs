@@ -5,7 +5,8 @@ use std::slice;
 use rapt_cuda::DeviceError;
 
 use crate::guard::Footprint;
-use crate::{Addresses, Error, Plan, Result, Stream, TensorSpec};
+use crate::runner::Runner;
+use crate::{Addresses, Error, Result, Stream, TensorSpec};
 
 /// Host tensors that a plan's device can reach: copies on a GPU, the tensors themselves on the CPU.
 ///
@@ -27,35 +28,42 @@ use crate::{Addresses, Error, Plan, Result, Stream, TensorSpec};
 /// # Ok::<(), rapt_attn::Error>(())
 /// ```
 pub struct Staged<'a> {
-    plan: &'a Plan,
+    plan: &'a dyn Runner,
     gpu: Option<&'a dyn rapt_cuda::Device>,
-    host: Addresses,
-    placed: Addresses,
+    footprints: &'a [Footprint],
+    host: Vec<Addresses>,
+    placed: Vec<Addresses>,
     workspace: u64,
     allocations: Vec<u64>,
 }
 
 impl<'a> Staged<'a> {
     /// # Safety
-    /// As for [`Plan::stage_raw`].
-    pub(crate) unsafe fn new(plan: &'a Plan, host: &Addresses) -> Result<Self> {
-        let gpu = plan.device().gpu().map(|gpu| gpu.device());
-        let mut staged = Self { plan, gpu, host: *host, placed: *host, workspace: 0, allocations: Vec::new() };
+    /// As for [`Plan::stage_raw`](crate::Plan::stage_raw).
+    pub(crate) unsafe fn new(plan: &'a dyn Runner, host: &[Addresses]) -> Result<Self> {
+        let (device, guard) = plan.context();
+        guard.check(host)?;
+        let (gpu, footprints) = (device.gpu().map(|gpu| gpu.device()), guard.footprints());
+        let mut staged = Self {
+            plan,
+            gpu,
+            footprints,
+            host: host.to_vec(),
+            placed: host.to_vec(),
+            workspace: 0,
+            allocations: Vec::new(),
+        };
         let Some(gpu) = gpu else { return Ok(staged) };
 
-        // Outputs go up too, so that the gaps between their elements come back unchanged.
-        for footprint in plan.guard.footprints() {
-            let first = host[footprint.operand];
-            let range = footprint.at(first);
-            let (before, bytes) = (first - range.start, (range.end - range.start) as usize);
-            let residue = if footprint.aligned() { 0 } else { first };
-            let padding = residue.wrapping_sub(before) % TensorSpec::ALIGNMENT;
-            let start = staged.allocate(gpu, padding as usize + bytes)? + padding;
-            staged.placed.set(footprint.operand, start + before);
-            if bytes > 0 {
-                // SAFETY: the caller vouches for the host's bytes, and the device's were just allocated.
-                unsafe { gpu.upload(start, slice::from_raw_parts(range.start as *const u8, bytes)) }.map_err(failed)?;
-            }
+        for (number, footprint) in footprints.iter().enumerate() {
+            // A view of another operand stays one.
+            let owner = footprints[..number].iter().find(|owner| footprint.is_view_of(owner, host));
+            let first = match owner {
+                Some(owner) => owner.first(&staged.placed),
+                // SAFETY: the caller vouches for the host's bytes.
+                None => unsafe { staged.upload(gpu, footprint) }?,
+            };
+            staged.placed[footprint.group].set(footprint.operand, first);
         }
         if plan.workspace_bytes() > 0 {
             staged.workspace = staged.allocate(gpu, plan.workspace_bytes())?;
@@ -66,7 +74,7 @@ impl<'a> Staged<'a> {
     /// Starts one run. A GPU may still be working when this returns.
     pub fn run(&mut self) -> Result<()> {
         // SAFETY: `new` placed every operand and the workspace on the device, and `drop` waits before freeing them.
-        unsafe { self.plan.run_raw(&self.placed, self.workspace, Stream::default()) }
+        unsafe { self.plan.run_guarded(&self.placed, self.workspace, Stream::default()) }
     }
 
     /// Waits for the runs started so far.
@@ -77,7 +85,7 @@ impl<'a> Staged<'a> {
     /// Waits for the runs started so far, and leaves their results in the host's outputs.
     pub fn finish(self) -> Result<()> {
         self.wait()?;
-        let mut outputs = self.plan.guard.footprints().iter().filter(|footprint| footprint.is_output);
+        let mut outputs = self.footprints.iter().filter(|footprint| footprint.is_output);
         self.gpu.map_or(Ok(()), |gpu| outputs.try_for_each(|output| self.download(gpu, output)))
     }
 
@@ -87,19 +95,28 @@ impl<'a> Staged<'a> {
     }
 
     fn allocate(&mut self, gpu: &dyn rapt_cuda::Device, bytes: usize) -> Result<u64> {
-        gpu.allocate(bytes.max(1)).inspect(|&address| self.allocations.push(address)).map_err(failed)
+        gpu.allocate(bytes).inspect(|&address| self.allocations.push(address)).map_err(failed)
+    }
+
+    /// Gives the address of the copy's first element. Outputs go up too, so that their gaps come back unchanged.
+    ///
+    /// # Safety
+    /// The footprint's bytes on the host are readable.
+    unsafe fn upload(&mut self, gpu: &dyn rapt_cuda::Device, footprint: &Footprint) -> Result<u64> {
+        let (first, range) = (footprint.first(&self.host), footprint.range(&self.host));
+        let (before, bytes) = (first - range.start, (range.end - range.start) as usize);
+        let residue = if footprint.spec.aligned() { 0 } else { first };
+        let padding = residue.wrapping_sub(before) % TensorSpec::ALIGNMENT;
+        let start = self.allocate(gpu, padding as usize + bytes)? + padding;
+        // SAFETY: the caller vouches for the host's bytes, and the device's were just allocated.
+        unsafe { gpu.upload(start, slice::from_raw_parts(range.start as *const u8, bytes)) }.map_err(failed)?;
+        Ok(start + before)
     }
 
     fn download(&self, gpu: &dyn rapt_cuda::Device, output: &Footprint) -> Result<()> {
-        let [to, from] = [&self.host, &self.placed].map(|addresses| output.at(addresses[output.operand]));
-        if to.is_empty() {
-            return Ok(());
-        }
+        let [to, from] = [&self.host, &self.placed].map(|addresses| output.range(addresses));
         let len = (to.end - to.start) as usize;
-        let is_alone = self.plan.guard.footprints().iter().all(|other| {
-            let used = other.at(self.host[other.operand]);
-            other.operand == output.operand || used.end <= to.start || to.end <= used.start
-        });
+        let is_alone = self.footprints.iter().filter(|other| output.meets(other, &self.host)).count() == 1;
         // SAFETY: the caller of `new` lent these host bytes exclusively.
         let host = unsafe { slice::from_raw_parts_mut(to.start as *mut u8, len) };
         // SAFETY: the device's bytes are this value's own.
@@ -109,7 +126,7 @@ impl<'a> Staged<'a> {
         }
 
         // Where outputs interleave, each one's copy is stale in the others' places.
-        let (mut copy, view) = (vec![0; len], self.plan.problem().views[output.operand]);
+        let (mut copy, view) = (vec![0; len], output.spec.broadcast_view());
         fetch(&mut copy)?;
         let (first, size) = (-view.byte_range().start, view.dtype.bytes());
         for start in view.indices().map(|index| (first + view.offset(index) * size as isize) as usize) {
@@ -129,6 +146,6 @@ impl Drop for Staged<'_> {
     }
 }
 
-fn failed(error: DeviceError) -> Error {
+pub(crate) fn failed(error: DeviceError) -> Error {
     Error::Device(error.0)
 }

@@ -70,7 +70,7 @@ impl<'a> TensorMut<'a> {
     }
 }
 
-/// The host tensors of one call.
+/// The host tensors of one call. Those of an [`Append`](crate::Append) or a [`Merge`](crate::Merge) start from `default()`.
 ///
 /// ```
 /// use rapt_attn::{Attention, Device, Operand, Tensor, TensorMut, Tensors};
@@ -90,7 +90,7 @@ impl<'a> TensorMut<'a> {
 /// assert!((lse[1] - 2.0_f32.ln()).abs() < 1e-6);
 /// # Ok::<(), rapt_attn::Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[must_use]
 pub struct Tensors<'a> {
     inputs: Operands<Tensor<'a>>,
@@ -126,7 +126,7 @@ impl<'a> Tensors<'a> {
         self.with_output(Operand::Lse, lse)
     }
 
-    /// Asks for an output: forward's [`Operand::Stats`], or one of backward's gradients.
+    /// Adds or replaces an output, such as forward's [`Operand::Stats`], a gradient, or the cache of an append.
     pub fn with_output(mut self, operand: Operand, tensor: TensorMut<'a>) -> Self {
         self.outputs.set(operand, tensor);
         self
@@ -134,7 +134,11 @@ impl<'a> Tensors<'a> {
 
     /// Describes the tensors, having checked that each lies inside its slice.
     pub fn specs(&self) -> Result<Operands<TensorSpec>> {
-        let outputs = Pass::of(&self.addresses()).outputs();
+        self.specs_with(Pass::of(&self.addresses()).outputs())
+    }
+
+    /// [`Tensors::specs`], for a call that writes these `outputs`.
+    pub(crate) fn specs_with(&self, outputs: &[Operand]) -> Result<Operands<TensorSpec>> {
         for &operand in outputs {
             ensure!(self.inputs.get(operand).is_none(), "{operand} was given as an input, but must be a TensorMut");
         }

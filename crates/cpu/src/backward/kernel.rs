@@ -18,7 +18,7 @@ use crate::pack;
 use crate::product::{self, Earlier, Product};
 use crate::score::{self, Scorer};
 use crate::softmax::Softmax;
-use crate::tensor::{Dense, Element, Tensor};
+use crate::tensor::{Dense, Element, Tensor, lists_shape};
 use crate::tile::{Blocking, Tile, pieces};
 
 /// The backward pass of one call, for inputs of type `E`.
@@ -68,6 +68,8 @@ struct Work<'a, V> {
     values: Grid<'a, V>,
     /// The block's keys again, as rows.
     key_rows: Grid<'a, V>,
+    /// Where the block's keys and values lie.
+    lists: Grid<'a, V>,
     /// The band's scores, and then the weights that dropout keeps.
     weights: Grid<'a, V>,
     /// The gradients of the band's weights, and then of its scores.
@@ -117,13 +119,13 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             || {
                 let mut work = self.load_tile(tile, self.block_keys.min(keys.len()), scratch);
                 for block in pieces(keys, self.block_keys) {
-                    let [k, v] = [K, V].map(|operand| tile.key_rows::<E>(self.tensors, operand, &block));
-                    pack::keys(isa, &k, &mut work.keys);
+                    let [k, v] = tile.key_rows::<E>(self.tensors, &block, &mut work.lists);
+                    pack::keys(isa, k, &mut work.keys);
                     if targets.need_dscores() {
-                        pack::keys(isa, &v, &mut work.values);
+                        pack::keys(isa, v, &mut work.values);
                     }
                     if targets.dq {
-                        pack::values(isa, &k, &mut work.key_rows);
+                        pack::values(isa, k, &mut work.key_rows);
                     }
                     for band in pieces(0..tile.rows.len(), band_rows(tile.rows.len())) {
                         self.sweep_band(tile, band, &block, &mut work, targets);
@@ -287,6 +289,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         let band = band_rows(height);
         let spare_rows = if I::PAIRS { band.div_ceil(2) } else { 0 };
         let [
+            lists,
             mut queries,
             mut douts,
             mut out,
@@ -300,6 +303,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             kept,
             spare @ ..,
         ] = scratch.grids([
+            lists_shape::<I>(keys),
             [height, self.vectors(K)],
             [height, self.vectors(V)],
             [1, self.vectors(V)],
@@ -318,7 +322,22 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         let rows =
             rows::load::<I, E>(self.isa, self.problem, self.tensors, tile, [&mut queries, &mut douts], &mut out[0]);
         let dropper = Dropper::new(self.problem, self.tensors, tile);
-        Work { rows, queries, douts, dq, keys, values, key_rows, weights, gradients, registers, dropper, kept, spare }
+        Work {
+            rows,
+            queries,
+            douts,
+            dq,
+            keys,
+            values,
+            key_rows,
+            weights,
+            gradients,
+            registers,
+            dropper,
+            kept,
+            spare,
+            lists,
+        }
     }
 
     /// How many words a row of k or v makes.

@@ -15,7 +15,7 @@ use crate::pack;
 use crate::product::{self, Earlier, Product};
 use crate::score::{self, Scorer};
 use crate::softmax::{Normaliser, Softmax};
-use crate::tensor::{Dense, Element, InPlace, Matrix, Tensor};
+use crate::tensor::{Dense, Element, InPlace, Matrix, Tensor, lists_shape};
 use crate::tile::{Blocking, Tile, pieces};
 
 /// The forward pass of one call, for inputs of type `E`.
@@ -73,6 +73,9 @@ struct Work<'a, V> {
     kept: Grid<'a, V>,
 }
 
+/// All that a tile needs: also its progress, and room to list a block's keys and values.
+type Allotment<'a, V> = (Work<'a, V>, Progress<'a, V>, Grid<'a, V>);
+
 /// Keys that a tile takes together.
 struct Block<'a, I, E> {
     /// Their places in the sequence.
@@ -106,7 +109,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             #[inline(always)]
             || {
                 let key_end = tile.key_end();
-                let (mut work, mut progress) = self.allot(tile, self.block_keys.min(key_end), scratch);
+                let (mut work, mut progress, mut lists) = self.allot(tile, self.block_keys.min(key_end), scratch);
                 self.load_queries(tile, Operand::Q, &mut work.queries);
                 if self.problem.has(Operand::Qv) {
                     self.load_queries(tile, Operand::Qv, &mut work.latent[0]);
@@ -115,9 +118,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
                 let blocks = key_end.div_ceil(self.block_keys);
                 for block in blocks * split / splits..blocks * (split + 1) / splits {
                     let keys = block * self.block_keys..key_end.min((block + 1) * self.block_keys);
-                    let k = tile.key_rows(self.tensors, Operand::K, &keys);
-                    let v = tile.key_rows(self.tensors, Operand::V, &keys);
-                    let block = self.load_block(tile, keys, [&k, &v], &mut work);
+                    let block = self.load_block(tile, tile.key_rows(self.tensors, &keys, &mut lists), keys, &mut work);
                     for band in pieces(0..tile.rows.len(), BAND_ROWS) {
                         self.attend_band(tile, band, &block, &mut work, &mut progress);
                     }
@@ -250,15 +251,10 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
 
     /// Lays out the memory for a tile that has seen no key, and blocks of up to `keys` keys.
     #[inline(always)]
-    fn allot<'s>(
-        &self,
-        tile: &Tile,
-        keys: usize,
-        scratch: &'s mut Scratch,
-    ) -> (Work<'s, Vector<I>>, Progress<'s, Vector<I>>) {
+    fn allot<'s>(&self, tile: &Tile, keys: usize, scratch: &'s mut Scratch) -> Allotment<'s, Vector<I>> {
         let [query_vectors, latent_vectors] = [Operand::Q, Operand::Qv].map(|it| self.words(it).div_ceil(I::LANES));
         let (rows, key_vectors) = (tile.rows.len(), keys.div_ceil(I::LANES));
-        let [queries, keys, latent @ .., values, scores, registers, kept, sums, normalisers] = scratch.grids([
+        let [queries, keys, latent @ .., values, scores, registers, kept, sums, normalisers, lists] = scratch.grids([
             [rows, query_vectors],
             [query_vectors * I::LANES, key_vectors],
             [rows, latent_vectors],
@@ -269,12 +265,17 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             [BAND_ROWS, Dropper::vectors::<I>(keys)],
             [rows, self.value_vectors()],
             [rows * size_of::<Normaliser<Vector<I>>>() / size_of::<Vector<I>>(), 1],
+            lists_shape::<I>(keys),
         ]);
         let normalisers = bytemuck::cast_slice_mut(normalisers.vectors);
         normalisers.fill(self.softmax.start());
         sums.vectors.fill(Zeroable::zeroed());
         let dropper = Dropper::new(self.problem, self.tensors, tile);
-        (Work { queries, keys, latent, values, scores, registers, dropper, kept }, Progress { sums, normalisers })
+        (
+            Work { queries, keys, latent, values, scores, registers, dropper, kept },
+            Progress { sums, normalisers },
+            lists,
+        )
     }
 
     #[inline(always)]
@@ -288,8 +289,8 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     fn load_block<'m>(
         &self,
         tile: &Tile,
+        [k, v]: [Matrix<'m, E>; 2],
         keys: Range<usize>,
-        [k, v]: [&'m Matrix<E>; 2],
         work: &mut Work<Vector<I>>,
     ) -> Block<'m, I, E> {
         // Reading in place sums in another order, but backward, or another batch, may have to find the same scores.

@@ -2,7 +2,6 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::ptr;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -10,31 +9,39 @@ use super::{CACHE_LINE, Element, PREFETCH_ROWS, Row, Tensor};
 use crate::grid::Grid;
 use crate::isa::{Isa, MAX_LANES, Vector};
 
-/// The most rows in a [`Matrix`].
-pub(crate) const MAX_HEIGHT: usize = 256;
+/// The shape of a grid that has room, in each of two rows, to list a [`Matrix`] of this height.
+pub(crate) fn lists_shape<I: Isa>(height: usize) -> [usize; 2] {
+    [2, ((height + PREFETCH_ROWS) * size_of::<usize>()).div_ceil(size_of::<Vector<I>>())]
+}
 
 /// Rows of a tensor. Each is listed by its address, since pages may lie anywhere.
-pub(crate) struct Matrix<T> {
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a, T> {
     /// The rows, and then the few that follow them, to be fetched ahead.
-    firsts: [*mut T; MAX_HEIGHT + PREFETCH_ROWS],
+    firsts: &'a [usize],
     height: usize,
     width: usize,
     step: isize,
+    element: PhantomData<T>,
 }
 
-impl<T: Pod> Matrix<T> {
+impl<'a, T: Pod> Matrix<'a, T> {
     /// The first `height` of a head's rows in `runs`, each of which is a batch entry or a page, and slots in it.
     #[inline(always)]
-    pub fn new(tensor: Tensor, head: usize, height: usize, runs: impl Iterator<Item = (usize, Range<usize>)>) -> Self {
-        assert!(height <= MAX_HEIGHT);
+    pub fn new(
+        tensor: Tensor,
+        head: usize,
+        height: usize,
+        runs: impl Iterator<Item = (usize, Range<usize>)>,
+        firsts: &'a mut [usize],
+    ) -> Self {
         let Row { width, step, .. } = tensor.row::<T>([0; 3]);
-        let mut firsts = [ptr::null_mut(); MAX_HEIGHT + PREFETCH_ROWS];
         let (mut listed, wanted) = (0, height + PREFETCH_ROWS);
         for (entry, slots) in runs {
             assert!(slots.end <= tensor.view.shape[2]);
             let (top, end) = (tensor.row::<T>([entry, head, slots.start]).first, wanted.min(listed + slots.len()));
             for (row, first) in firsts[listed..end].iter_mut().enumerate() {
-                *first = top.wrapping_offset(row as isize * tensor.view.strides[2]);
+                *first = top.wrapping_offset(row as isize * tensor.view.strides[2]) as usize;
             }
             listed = end;
             if listed == wanted {
@@ -42,47 +49,47 @@ impl<T: Pod> Matrix<T> {
             }
         }
         assert!(listed >= height);
-        // Fetching ahead from a null address would walk the page tables.
+        // Fetching ahead from a stale address might walk the page tables.
         let last = firsts[listed.saturating_sub(1)];
         firsts[listed..wanted].fill(last);
-        Self { firsts, height, width, step }
+        Self { firsts, height, width, step, element: PhantomData }
     }
 
     #[inline(always)]
-    pub fn height(&self) -> usize {
+    pub fn height(self) -> usize {
         self.height
     }
 
     #[inline(always)]
-    pub fn width(&self) -> usize {
+    pub fn width(self) -> usize {
         self.width
     }
 
     /// Row `index`, which is empty past the matrix's end.
     #[inline(always)]
-    pub fn row(&self, index: usize) -> Row<T> {
+    pub fn row(self, index: usize) -> Row<T> {
         let width = if index < self.height { self.width } else { 0 };
-        Row { first: self.firsts[index], width, step: self.step }
+        Row { first: self.firsts[index] as *mut T, width, step: self.step }
     }
 
     /// Starts fetching the row that lies a few below row `index`.
     #[inline(always)]
-    pub fn prefetch(&self, isa: impl Isa, index: usize) {
+    pub fn prefetch(self, isa: impl Isa, index: usize) {
         if index < self.height {
             self.row(index + PREFETCH_ROWS).prefetch(isa, 0..self.width);
         }
     }
 }
 
-impl<E: Element> Matrix<E> {
+impl<E: Element> Matrix<'_, E> {
     /// [`Row::words`] of as many rows from `first` on as a vector has lanes.
     #[inline(always)]
-    pub fn square<I: Isa>(&self, isa: I, first: usize, index: usize) -> [Vector<I>; MAX_LANES] {
+    pub fn square<I: Isa>(self, isa: I, first: usize, index: usize) -> [Vector<I>; MAX_LANES] {
         let (mut square, width) = ([Zeroable::zeroed(); MAX_LANES], I::LANES * I::PER_WORD);
         if first + I::LANES <= self.height && self.row(first).has_run(index * width..(index + 1) * width) {
             // One check has covered every row, and a constant shape lets the compiler drop theirs.
-            for (words, start) in square.iter_mut().zip(&self.firsts[first..][..I::LANES]) {
-                *words = Row { first: start.wrapping_add(index * width), width, step: 1 }.words(isa, 0);
+            for (words, &start) in square.iter_mut().zip(&self.firsts[first..][..I::LANES]) {
+                *words = Row { first: (start as *mut E).wrapping_add(index * width), width, step: 1 }.words(isa, 0);
             }
         } else {
             for (row, words) in square[..I::LANES].iter_mut().enumerate() {
@@ -143,12 +150,12 @@ impl<I: Isa> Factors<I> for Dense<'_, I> {
 
 /// Rows in the caller's memory. Reading one starts fetching the one that lies a few below.
 #[derive(Clone, Copy)]
-pub(crate) struct InPlace<'a, I, E>(&'a Matrix<E>, PhantomData<I>);
+pub(crate) struct InPlace<'a, I, E>(Matrix<'a, E>, PhantomData<I>);
 
 impl<'a, I: Isa, E: Element> InPlace<'a, I, E> {
     /// The matrix, if its rows are contiguous and fill their last vector.
     #[inline(always)]
-    pub fn new(matrix: &'a Matrix<E>) -> Option<Self> {
+    pub fn new(matrix: Matrix<'a, E>) -> Option<Self> {
         (matrix.step == 1 && matrix.width.is_multiple_of(I::LANES)).then_some(Self(matrix, PhantomData))
     }
 }
@@ -167,7 +174,7 @@ impl<I: Isa, E: Element> Factors<I> for InPlace<'_, I, E> {
     #[inline(always)]
     unsafe fn get(self, isa: I, row: usize, index: usize) -> Vector<I> {
         // SAFETY: the list has room for the rows that are fetched ahead.
-        let at = |row: usize| unsafe { self.0.firsts.get_unchecked(row) }.cast::<E::Lanes<I>>().wrapping_add(index);
+        let at = |row: usize| (unsafe { *self.0.firsts.get_unchecked(row) } as *const E::Lanes<I>).wrapping_add(index);
         if (index * size_of::<E::Lanes<I>>()).is_multiple_of(CACHE_LINE) {
             isa.prefetch(at(row + PREFETCH_ROWS).cast());
         }

@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
-use rapt_core::{DType, View};
+use rapt_core::{Addresses, DType, Operands, View};
 
 use crate::isa::{Isa, Vector, lanes, lanes_mut};
-pub(crate) use matrix::{Dense, Factors, InPlace, MAX_HEIGHT, Matrix};
+pub(crate) use matrix::{Dense, Factors, InPlace, Matrix, lists_shape};
 
 const CACHE_LINE: usize = 64;
 /// How far ahead rows are fetched. The hardware does not follow rows that lie pages apart.
@@ -74,16 +74,23 @@ pub(crate) struct Tensor<'a> {
 }
 
 impl<'a> Tensor<'a> {
+    /// A call's tensors.
+    ///
     /// # Safety
     ///
-    /// While the tensor or anything taken from it is in use, its elements must be readable at `address`. Those that
+    /// While a tensor or anything taken from it is in use, its elements must be readable at its address. Those that
     /// are stored to must be writable, and touched by nothing else.
-    pub unsafe fn new(view: &'a View, address: u64) -> Self {
-        Self { view, address }
+    pub unsafe fn all(views: &'a Operands<View>, addresses: &Addresses) -> Operands<Self> {
+        views.iter().map(|(operand, view)| (operand, Self { view, address: addresses[operand] })).collect()
     }
 
     pub fn dtype(self) -> DType {
         self.view.dtype
+    }
+
+    /// The length of a row.
+    pub fn width(self) -> usize {
+        self.view.shape[3]
     }
 
     /// The length of the token axis.

@@ -61,11 +61,17 @@ impl Elements {
         parameters: &mut Parameters<Call>,
         tensor: impl Fn(&Call) -> (u64, View) + Copy + Send + Sync + 'static,
     ) -> Self {
+        let start = Global(parameters.scalar(move |call| tensor(call).0));
+        Self::starting_at(parameters, start, move |call| tensor(call).1)
+    }
+
+    pub fn starting_at<C>(
+        parameters: &mut Parameters<C>,
+        start: Global,
+        view: impl Fn(&C) -> View + Copy + Send + Sync + 'static,
+    ) -> Self {
         let stride = |view: View, axis: usize| view.strides[axis] as i64 * view.dtype.bytes() as i64;
-        Self {
-            start: Global(parameters.scalar(move |call| tensor(call).0)),
-            strides: [0, 1, 2, 3].map(|axis| parameters.scalar(move |call| stride(tensor(call).1, axis))),
-        }
+        Self { start, strides: [0, 1, 2, 3].map(|axis| parameters.scalar(move |call| stride(view(call), axis))) }
     }
 
     pub fn row(&self, entry: I32, head: I32, row: I32) -> ElementRow {
@@ -106,6 +112,11 @@ impl ElementRow {
             DType::F64 => narrow(element.load()),
             DType::I32 | DType::I64 => unreachable!("validation admits integers only as lengths and seeds"),
         }
+    }
+
+    /// An integer of type `dtype`, saturated to 32 bits.
+    pub fn integer(self, column: I32, dtype: DType) -> I32 {
+        if dtype == DType::I64 { self.at(column).load::<i64>().saturate() } else { self.at(column).load() }
     }
 
     /// Rounds `value` to an element of type `dtype`.

@@ -10,7 +10,7 @@ use super::schedule::UNIT_ROWS;
 use super::{Call, Structure};
 
 #[derive(Clone, Copy)]
-struct Int(I32);
+pub struct Int(pub I32);
 
 impl Add for Int {
     type Output = Self;
@@ -122,8 +122,7 @@ impl Lengths {
 
     fn read(&self, table: Operand, index: I32) -> I32 {
         let (elements, dtype) = &self.tables[table];
-        let entry = elements.vector().at(index);
-        if *dtype == DType::I64 { entry.load::<i64>().saturate() } else { entry.load() }
+        elements.vector().integer(index, *dtype)
     }
 }
 

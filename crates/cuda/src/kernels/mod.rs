@@ -1,10 +1,10 @@
 //! Functions that generate kernels, and the parts that they share.
 
-mod addressing;
+pub mod addressing;
 mod clear;
 mod dropout;
 pub mod hopper;
-mod lengths;
+pub mod lengths;
 pub mod repack;
 pub mod schedule;
 mod scores;

@@ -102,14 +102,20 @@ impl fmt::Display for Plan {
     }
 }
 
+/// Refuses a device that no kernel runs on.
+pub fn check_capability(Properties { name, capability: (major, minor), .. }: &Properties) -> Result<()> {
+    match (major, minor) {
+        (9, 0) => Ok(()),
+        _ => Err(Error::Unsupported(format!(
+            "{name} has compute capability {major}.{minor}; Rapt's GPU kernels need 9.0 (Hopper)"
+        ))),
+    }
+}
+
 /// The structure of a problem that this device can run.
 fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     let refuse = |why: String| Err(Error::Unsupported(why));
-    let (major, minor) = device.capability;
-    if (major, minor) != (9, 0) {
-        let name = &device.name;
-        return refuse(format!("{name} has compute capability {major}.{minor}; Rapt's GPU kernels need 9.0 (Hopper)"));
-    }
+    check_capability(device)?;
     let half = match problem.dtype() {
         DType::F16 => Half::F16,
         DType::BF16 => Half::BF16,

@@ -1,7 +1,12 @@
 //! A tensor that owns its memory, with NaN wherever nothing was written.
 
-use rapt_attn::{DType, Tensor, TensorMut, bf16, f16};
+use std::collections::HashMap;
+
+use fastrand::Rng;
+use rapt_attn::{DType, Operand, Tensor, TensorMut, Tensors, bf16, f16};
 use rapt_core::View;
+
+use crate::data::normal;
 
 /// NaN in every float type, true as a bool, and −1 as an integer.
 const FILL: u8 = 0xff;
@@ -116,9 +121,21 @@ impl Buffer {
         }
     }
 
+    /// Takes one element's bits from a tensor of the same type.
+    pub fn copy_element(&mut self, index: [usize; 4], from: &Self) {
+        let (start, bytes) = (self.start_of(index), from.element(index));
+        bytemuck::cast_slice_mut(&mut self.words)[start..][..bytes.len()].copy_from_slice(bytes);
+    }
+
     /// Replaces each element, given its index and its value.
     pub fn update(&mut self, mut f: impl FnMut([usize; 4], f64) -> f64) {
         self.indices().for_each(|index| self.set(index, f(index, self.get(index))));
+    }
+
+    /// The same tensor, with every element drawn from a normal distribution.
+    pub fn randomised(mut self, rng: &mut Rng) -> Self {
+        self.update(|_, _| normal(rng));
+        self
     }
 
     pub fn element(&self, index: [usize; 4]) -> &[u8] {
@@ -157,4 +174,12 @@ impl Buffer {
     fn start_of(&self, index: [usize; 4]) -> usize {
         self.offset.strict_add_signed(self.view.offset(index)) * self.view.dtype.bytes()
     }
+}
+
+/// The buffers as a call's tensors, of which it writes `outputs`.
+pub fn tensors<'a>(buffers: &'a mut HashMap<Operand, Buffer>, outputs: &[Operand]) -> Tensors<'a> {
+    buffers.iter_mut().fold(Tensors::default(), |tensors, (&operand, buffer)| match outputs.contains(&operand) {
+        true => tensors.with_output(operand, buffer.tensor_mut()),
+        false => tensors.with(operand, buffer.tensor()),
+    })
 }

@@ -3,15 +3,18 @@
 //! `RAPT_SEED=n` draws other random cases, `RAPT_CASES=n` draws `n` times as many, and `RAPT_ONLY=seed` runs only
 //! the case that a failure printed with that seed.
 
+mod append;
 mod buffer;
 mod case;
 mod data;
 mod faults;
 mod inference;
 mod invariance;
+mod merge;
 mod placement;
 mod random;
 mod refusals;
+mod serving;
 mod target;
 mod training;
 
@@ -69,6 +72,15 @@ macro_rules! suite {
             training::deterministic_gradients_keep_their_bits,
             training::dropout_keeps_exactly_the_weights_that_core_does,
             training::a_plan_reads_its_seed_afresh,
+            append::appending_by_lengths,
+            append::appending_by_slots,
+            append::appending_to_many_sequences,
+            append::appending_to_views_of_one_buffer,
+            append::appending_reports_bad_entries,
+            merge::merging_any_number_of_parts,
+            merge::merging_any_types_and_strides,
+            merge::merging_extreme_lses,
+            merge::merging_into_a_part,
             $($own)+
         );
     };
@@ -88,6 +100,7 @@ macro_rules! inference {
             inference::bad_pages_are_reported,
             inference::bad_lengths_are_reported,
             random::every_option_with_pages,
+            serving::a_step_with_a_shared_prefix_and_a_draft_tree,
             invariance::rows_have_the_same_bits_in_any_call,
         );
     };

@@ -174,15 +174,15 @@ pub fn sizes_share_a_few_kernels(target: Target) {
     assert!((1..=8).contains(&compiled), "{compiled} kernels were compiled");
 }
 
-fn seeded(family: u64, n: usize) -> Rng {
+pub fn seeded(family: u64, n: usize) -> Rng {
     Rng::with_seed(setting("RAPT_SEED").unwrap_or(0) << 32 | family << 24 | n as u64).fork()
 }
 
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-fn one_in(rng: &mut Rng, n: u8) -> bool {
+pub fn one_in(rng: &mut Rng, n: u8) -> bool {
     rng.u8(..n) == 0
 }
 

@@ -3,8 +3,8 @@
 use rapt_attn::DType::{BF16, Bool, F16, F32, F64, I32, I64};
 use rapt_attn::Operand::*;
 use rapt_attn::{
-    Addresses, Align, Attention, DType, Device, Error, Layout, Operand, Operands, Options, Plan, Result, Stream,
-    Tensor, TensorMut, TensorSpec, Tensors,
+    Addresses, Align, Append, Attention, DType, Device, Error, Layout, Merge, Operand, Operands, Options, Plan, Result,
+    Stream, Tensor, TensorMut, TensorSpec, Tensors,
 };
 
 use crate::case::{Case, Side, Table};
@@ -109,6 +109,59 @@ fn mismatched_pages_and_latent_queries() {
     cases.iter().for_each(|(changes, expected)| assert_refused(plan(DENSE, changes), expected));
     let wider = Attention::new().v_in_k(true).plan_raw(&Device::cpu(), &specs(DENSE, &[]).unwrap());
     assert_refused(wider, "v must be the first columns of k");
+}
+
+#[test]
+fn mismatched_appends() {
+    const CACHE: &[Entry] = &[(K, F16, &[2, 7, 2, 8]), (KNew, F16, &[2, 3, 2, 8])];
+    const USED: Entry = (SequsedK, I32, &[2]);
+    const SLOTS: Entry = (Slots, I64, &[2, 3]);
+    const COS: Entry = (Cos, F32, &[9, 4]);
+    const SIN: Entry = (Sin, F32, &[9, 4]);
+    let plan = |changes: &[Entry]| Append::new().plan_raw(&Device::cpu(), &specs(CACHE, changes)?);
+    let cases: &[(&[Entry], &str)] = &[
+        (&[], "seqused_k is missing; without slots"),
+        (&[USED, SLOTS], "seqused_k was given with slots"),
+        (&[USED, (V, F16, &[2, 7, 2, 8])], "v_new is missing; v needs it"),
+        (&[USED, COS], "sin is missing; cos needs it"),
+        (&[SLOTS, COS, SIN], "positions is missing"),
+        (&[USED, (Q, F16, &[2, 3, 4, 8]), (Out, F16, &[2, 3, 4, 8])], "cos is missing; q needs it"),
+        (&[USED, (Mask, Bool, &[7])], "mask is an operand of attention, not of append"),
+        (&[USED, (KNew, BF16, &[2, 3, 2, 8])], "k_new has dtype bfloat16, but it must be the same as k's, float16"),
+        (&[USED, (KNew, F16, &[2, 2, 3, 8])], "k_new and k must have the same heads and width"),
+        (&[USED, (KNew, F16, &[3, 3, 2, 8])], "k_new (shape [3, 3, 2, 8]) describes 3 sequences"),
+        (&[USED, (KNew, F16, &[3, 2, 8])], "needs cu_seqlens_q; without it k_new must be"),
+        (&[USED, (V, F16, &[2, 7, 2, 4]), (VNew, F16, &[2, 4, 2, 4])], "v_new and k_new must have the same tokens"),
+        (&[(Slots, I32, &[6])], "slots has shape [6], but must be [2, 3]"),
+        (&[USED, (Cos, F32, &[9, 5]), (Sin, F32, &[9, 5])], "R at most k's width, 8"),
+        (&[USED, COS, (Sin, F32, &[8, 4])], "sin has shape [8, 4], but must be [9, 4]"),
+        (&[USED, COS, SIN, (Q, F16, &[2, 3, 4, 6]), (Out, F16, &[2, 3, 4, 6])], "the same tokens and width"),
+    ];
+    plan(&[USED, COS, SIN]).unwrap();
+    cases.iter().for_each(|(changes, expected)| assert_refused(plan(changes), expected));
+    assert_refused(self::plan(DENSE, &[SLOTS]), "slots is an operand of append, not of attention");
+}
+
+#[test]
+fn mismatched_merges() {
+    const PART: &[Entry] = &[(Out, F16, &[2, 5, 4, 8]), (Lse, F32, &[2, 4, 5])];
+    const DOUT: Entry = (DOut, F16, &[2, 5, 4, 8]);
+    let plan = |whole: &[Entry], last: &[Entry], changes: &[Entry]| {
+        Merge::new().plan_raw(&Device::cpu(), &[specs(whole, &[])?, specs(PART, &[])?, specs(last, changes)?])
+    };
+    plan(&PART[..1], PART, &[(Out, F32, &[2, 5, 4, 8])]).unwrap();
+    plan(&[DOUT], PART, &[DOUT]).unwrap();
+    assert_refused(Merge::new().plan_raw(&Device::cpu(), &[]), "there are no parts");
+    assert_refused(plan(PART, &PART[..1], &[]), "lse of part 1 is missing");
+    assert_refused(plan(PART, PART, &[DOUT]), "dout is missing");
+    assert_refused(plan(PART, PART, &[(Q, F16, &[1])]), "q of part 1 was given, but");
+    assert_refused(plan(PART, PART, &[(Out, F16, &[2, 5, 4, 9])]), "out of part 1 has shape [2, 5, 4, 9], but must be");
+    assert_refused(
+        plan(PART, PART, &[(Lse, F32, &[2, 5, 4])]),
+        "lse of part 1 has shape [2, 5, 4], but must be [2, 4, 5]",
+    );
+    assert_refused(plan(PART, PART, &[(Lse, F16, &[2, 4, 5])]), "lse of part 1 has dtype float16");
+    assert_refused(plan(PART, PART, &[]).and_then(|plan| plan.run(&mut [])), "the whole and 2 parts");
 }
 
 #[test]
