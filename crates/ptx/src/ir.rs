@@ -232,6 +232,11 @@ pub enum Op {
         at: Address,
         value: Source,
     },
+    /// `st.relaxed.gpu.global.b64`
+    AtomicStore {
+        at: Address,
+        value: Register,
+    },
     /// `red.relaxed.gpu.global.add.f32`
     FloatAdd {
         at: Address,

@@ -63,6 +63,12 @@ impl Global {
         Reg::define(|dst| Op::AtomicAdd { dst, at: self.address(), value: value.source() })
     }
 
+    /// Writes two words, low one first, as one. Of several threads that do so, one wins.
+    pub fn store_atomically(self, [low, high]: [I32; 2]) {
+        let value = U64::define(|dst| Op::Join { dst, low: low.source(), high: high.source() });
+        emit(Op::AtomicStore { at: self.address(), value: value.0 });
+    }
+
     /// Adds to a float atomically.
     pub fn add_float(self, value: F32) {
         emit(Op::FloatAdd { at: self.address(), value: value.source() });

@@ -29,6 +29,6 @@ impl Watch {
 
     /// Stores the fault, if there is one, in the call's status.
     pub fn report(self, status: Global) {
-        rarely(!self.is_sound(), || status.store_all(&self.0));
+        rarely(!self.is_sound(), || status.store_atomically(self.0));
     }
 }

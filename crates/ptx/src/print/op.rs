@@ -131,6 +131,9 @@ impl Printer<'_> {
             Op::AtomicAdd { dst, at: address, value } => {
                 format!("atom.relaxed.gpu.global.add.u32 {}, {}, {};", reg(dst), at(address), int(value))
             }
+            Op::AtomicStore { at: address, value } => {
+                format!("st.relaxed.gpu.global.b64 {}, {};", at(address), reg(value))
+            }
             Op::FloatAdd { at: address, value } => {
                 format!("red.relaxed.gpu.global.add.f32 {}, {};", at(address), float(value))
             }

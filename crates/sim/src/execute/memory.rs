@@ -85,6 +85,11 @@ impl Executor<'_> {
         self.write(dst, &old)
     }
 
+    pub(super) fn atomic_store(&mut self, at: Address, value: Register) -> Result {
+        let (addresses, values) = (self.addresses(Space::Global, at, 8)?, self.read::<u64>(Source::Register(value))?);
+        self.each_lane(|this, lane| this.global.write(addresses[lane], &values[lane].to_le_bytes(), Writer::ORDERED))
+    }
+
     pub(super) fn float_add(&mut self, at: Address, value: Source) -> Result {
         self.combine_atomically(at, value, |a, b| (f32::from_bits(a) + f32::from_bits(b)).to_bits()).map(drop)
     }

@@ -97,6 +97,7 @@ impl Executor<'_> {
             Op::Load { space, bytes, ref dst, from } => self.load(space, bytes, dst, from),
             Op::Store { space, bytes, to, ref values } => self.store(space, bytes, to, values),
             Op::AtomicAdd { dst, at, value } => self.atomic_add(dst, at, value),
+            Op::AtomicStore { at, value } => self.atomic_store(at, value),
             Op::FloatAdd { at, value } => self.float_add(at, value),
             Op::CounterWait { at, least } => return self.counter_wait(at, least),
             Op::CounterRaise { at } => return self.counter_raise(at),
