@@ -15,7 +15,7 @@ FREED.untyped_storage().resize_(0)
 BAD = [
     ({"q": [1.0]}, TypeError, "q must be a torch.Tensor or a numpy.ndarray, not list"),
     ({"k": None}, TypeError, "k must be a tensor, not None"),
-    ({"k": np.zeros(K.shape)}, TypeError, "k must be a torch.Tensor, as q is, not ndarray"),
+    ({"k": np.zeros(K.shape)}, TypeError, "k must be a torch.Tensor, as the first tensor is, not ndarray"),
     ({"seqused_k": [3, 4]}, TypeError, "seqused_k must be a torch.Tensor"),
     ({"causal": "no"}, TypeError, "causal must be a bool, not str"),
     ({"scale": torch.tensor(0.5)}, TypeError, "scale must be a float or None, not Tensor"),

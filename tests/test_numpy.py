@@ -68,6 +68,18 @@ def test_a_plan_on_pages_sees_later_changes_to_its_arrays():
     )
 
 
+def test_append_and_merge_give_what_they_give_on_tensors():
+    def step(q, k, v, k_new, v_new, cos, sin, used):
+        q = ra.append(k, v, k_new, v_new, q=q, cos=cos, sin=sin, seqused_k=used)
+        parts = [ra.attention(q, k[:, keys], v[:, keys], return_lse=True) for keys in (slice(20), slice(20, None))]
+        return k, v, *ra.merge(*zip(*parts, strict=True))
+
+    tensors = [*qkv(queries=2), *qkv(keys=2)[1:], *torch.rand(2, 53, 8)]
+    arrays = step(*map(to_numpy, tensors), np.array([53, 9]))
+    for array, tensor in zip(arrays, step(*tensors, torch.tensor([53, 9])), strict=True):
+        np.testing.assert_array_equal(array, to_numpy(tensor), strict=True)
+
+
 def test_bad_arrays(arrays):
     q, k, v = arrays
     with pytest.raises(ValueError, match="out must be writeable"):

@@ -93,8 +93,8 @@ def test_a_run_under_the_compiler(device, backend):
     plan = ra.plan(q, k, v, causal=True, return_lse=True)
 
     def step(q, out):
-        _, lse = plan.run(q * 2, out=out)
-        return plan.run(out + 1)[0], lse, out
+        _, lse = plan.run(q, out=out)
+        return plan.run(out)[0], lse, out
 
     torch.compiler.reset()
     found = torch.compile(step, fullgraph=True, backend=backend)(q, torch.empty_like(q))

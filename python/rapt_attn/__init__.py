@@ -4,14 +4,17 @@ from ._attention import attention, attention_qkv
 from ._backward import Gradients, backward
 from ._native import __version__
 from ._plan import Plan, plan
+from ._serving import append, merge
 
 __all__ = [
     "Gradients",
     "Plan",
     "__version__",
+    "append",
     "attention",
     "attention_qkv",
     "backward",
+    "merge",
     "plan",
     "register_torch_operators",
     "register_transformers",

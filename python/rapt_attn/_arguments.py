@@ -18,6 +18,7 @@ DIFFERENTIABLE = (0, 1, 2, BIAS)
 """Where the tensors lie whose gradients start at `DQ`."""
 
 OUTPUTS = frozenset({"out", "lse", "status", "workspace"})
+APPEND_OUTPUTS = frozenset({"k", "v", "out", "status"})
 GRADIENTS = frozenset(OPERANDS[DQ:])
 FORWARD_OPERANDS = (*OPERANDS[: OUT + 2], "status")
 
@@ -36,6 +37,11 @@ def thirds(qkv: Any, axis: int) -> list[Any]:
     if not -qkv.ndim <= axis < qkv.ndim or qkv.shape[axis] != 3:
         raise ValueError(f"qkv has shape {list(qkv.shape)}, but must have an axis {axis} of size 3")
     return [qkv[(slice(None),) * (axis % qkv.ndim) + (third,)] for third in range(3)]
+
+
+def merge_names(parts: int) -> list[str]:
+    """What errors call a merge's outputs and then its LSEs."""
+    return [f"{name}[{part}]" for name in ("outs", "lses") for part in range(parts)]
 
 
 def as_int64(seed: int) -> int:

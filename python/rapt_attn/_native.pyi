@@ -6,11 +6,18 @@ __version__: str
 OPERANDS: tuple[str, ...]
 """The names of a call's tensors, in order."""
 
+APPEND_OPERANDS: tuple[str, ...]
+"""The same for an append."""
+
 def attention(framework: ModuleType, tensors: list[Any], options: tuple[Any, ...], results: tuple[Any, ...]) -> Any:
     """Runs a forward call. `_arguments` describes the arguments."""
 
 def backward(framework: ModuleType, tensors: list[Any], options: tuple[Any, ...]) -> None:
     """Fills the gradients that are among `tensors`."""
+
+def append(framework: ModuleType, tensors: list[Any], layout: str, pairing: str) -> None: ...
+def merge(framework: ModuleType, groups: list[list[Any]], layout: str) -> None:
+    """Runs either pass. Each group is `[out, lse, dout, dlse]` or its start: the whole's, and then each part's."""
 
 class Planned:
     """A forward call that is planned, and holds its tensors."""

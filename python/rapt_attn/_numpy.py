@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._arguments import (
+    APPEND_OUTPUTS,
     DIFFERENTIABLE,
     DQ,
     DROPOUT,
@@ -21,9 +22,10 @@ from ._arguments import (
     Results,
     Tensors,
     as_int64,
+    merge_names,
     thirds,
 )
-from ._native import OPERANDS
+from ._native import APPEND_OPERANDS, OPERANDS
 
 if TYPE_CHECKING:
     from ._plan import Plan
@@ -47,6 +49,22 @@ def backward(tensors: Tensors, options: Options, wanted: Sequence[bool]) -> list
             arrays[place] = np.empty_like(arrays[primal])
     _native.backward(_FRAMEWORK, arrays, options)
     return arrays[DQ:]
+
+
+def append(tensors: Tensors, layout: str, pairing: str) -> Any:
+    *others, q, out, status = _all_plain(APPEND_OPERANDS, tensors, APPEND_OUTPUTS)
+    out = np.empty_like(q) if out is None and q is not None else out
+    _native.append(_FRAMEWORK, [*others, q, out, status], layout, pairing)
+    return out
+
+
+def merge(outs: Tensors, lses: Tensors, layout: str, out_dtype: Any) -> Tensors:
+    count = len(outs)
+    parts = _all_plain(merge_names(count), outs + lses, ())
+    dtype = parts[0].dtype if out_dtype is None else out_dtype
+    whole = [np.empty(parts[0].shape, dtype), np.empty(parts[count].shape, np.float32)]
+    _native.merge(_FRAMEWORK, [whole, *(parts[part::count] for part in range(count))], layout)
+    return whole
 
 
 def new_status(like: NDArray[Any]) -> NDArray[Any]:
@@ -79,7 +97,7 @@ def _plain(name: str, array: object, is_output: bool) -> NDArray[Any] | None:
     if array is None:
         return None
     if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
-        raise TypeError(f"{name} must be a plain numpy.ndarray when q is a NumPy array, not {type(array).__name__}")
+        raise TypeError(f"{name} must be a plain numpy.ndarray, as the first tensor is, not {type(array).__name__}")
     is_native = array.dtype.isnative and array.flags.aligned
     if is_output and not (is_native and array.flags.writeable):
         raise ValueError(f"{name} must be writeable, aligned and in this machine's byte order")

@@ -8,6 +8,7 @@ mod framework;
 mod memory;
 mod planned;
 mod plans;
+mod serving;
 mod tensor;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -16,17 +17,18 @@ mod _native {
     use pyo3::types::{PyList, PyTuple};
     use rapt_attn::{Fault, Layout, Operand};
 
-    use crate::arguments::{self, Results};
+    use crate::arguments::{self, Results, choice};
     use crate::attention::{BACKWARD, Prepared, SHARED};
     use crate::error::raise;
     use crate::framework::Framework;
     #[pymodule_export]
     use crate::planned::Planned;
-    use crate::plans;
+    use crate::{plans, serving};
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        module.add("APPEND_OPERANDS", PyTuple::new(module.py(), serving::APPEND.map(Operand::name))?)?;
         let names: Vec<_> = SHARED.into_iter().chain(BACKWARD).map(Operand::name).collect();
         module.add("OPERANDS", PyTuple::new(module.py(), names)?)
     }
@@ -54,6 +56,25 @@ mod _native {
         options: &Bound<'py, PyTuple>,
     ) -> PyResult<()> {
         crate::attention::backward(&Framework(framework), tensors, arguments::options(options)?)
+    }
+
+    #[pyfunction]
+    fn append<'py>(
+        framework: Bound<'py, PyAny>,
+        tensors: &Bound<'py, PyList>,
+        layout: &Bound<'py, PyAny>,
+        pairing: &Bound<'py, PyAny>,
+    ) -> PyResult<()> {
+        serving::append(&Framework(framework), tensors, choice("layout", layout)?, choice("pairing", pairing)?)
+    }
+
+    #[pyfunction]
+    fn merge<'py>(
+        framework: Bound<'py, PyAny>,
+        groups: Vec<Bound<'py, PyList>>,
+        layout: &Bound<'py, PyAny>,
+    ) -> PyResult<()> {
+        serving::merge(&Framework(framework), &groups, choice("layout", layout)?)
     }
 
     #[pyfunction]

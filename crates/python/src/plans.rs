@@ -6,7 +6,7 @@ use std::mem;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
-use rapt_attn::{Device, Options};
+use rapt_attn::{Device, Layout, Options, Pairing};
 use rustc_hash::FxHashMap;
 
 use crate::arguments::Results;
@@ -22,6 +22,9 @@ const CAPACITY: usize = 1024;
 pub enum Request {
     /// Only a forward call has results.
     Attention(Options, Option<Results>),
+    Append(Layout, Pairing),
+    /// With the number of tensors in each group.
+    Merge(Layout, Vec<usize>),
 }
 
 /// Everything that a plan depends on.
@@ -39,9 +42,9 @@ impl Eq for Key {}
 
 impl Hash for Key {
     fn hash<H: Hasher>(&self, state: &mut H) {
+        let scale = if let Request::Attention(options, _) = self.request { options.scale } else { None };
         // Adding zero makes the two zeros, which are equal, hash alike.
-        let Request::Attention(options, _) = self.request;
-        (self.place, options.scale.map(|scale| (scale + 0.0).to_bits()), &self.specs).hash(state);
+        (self.place, scale.map(|scale| (scale + 0.0).to_bits()), &self.specs).hash(state);
     }
 }
 

@@ -3,6 +3,7 @@
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Code};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use rapt_attn::Operand::{Bias, Cos, K, KNew, Lse, Mask, Out, Q, Qv, Seed, Sin, Stats, Status, V, VNew};
 use rapt_attn::{DType, Operand, TensorSpec};
 
 use crate::error::raise;
@@ -39,12 +40,10 @@ fn dtype(operand: Operand, object: &Bound<PyAny>, dtype: DLDataType) -> PyResult
         (Code::UINT, 16, 1) if attribute(object, "dtype") == "bfloat16" => DType::BF16,
         _ => {
             let accepted = match operand.primal().unwrap_or(operand) {
-                Operand::Q | Operand::Qv | Operand::K | Operand::V | Operand::Out | Operand::Bias => {
-                    "float16, bfloat16 or float32"
-                }
-                Operand::Lse | Operand::Stats => "float32",
-                Operand::Mask => "bool",
-                Operand::Seed => "int64",
+                Lse | Stats => "float32",
+                Mask => "bool",
+                Seed | Status => "int64",
+                Q | Qv | K | V | KNew | VNew | Out | Bias | Cos | Sin => "float16, bfloat16 or float32",
                 _ => "int32 or int64",
             };
             let found = attribute(object, "dtype");

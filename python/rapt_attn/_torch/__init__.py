@@ -14,8 +14,9 @@ from .._native import OPERANDS
 from . import autograd, direct
 from .checks import NEEDS_GRADIENT, UNUSUAL, all_plain, is_traced, needs_gradient, survey
 from .plans import new_status, plan, run_plan
+from .serving import append, merge
 
-__all__ = ["attention", "backward", "new_status", "plan", "run_plan"]
+__all__ = ["append", "attention", "backward", "merge", "new_status", "plan", "run_plan"]
 
 _LOWER_PRECISION_OF = (torch.float32, torch.float16, torch.bfloat16)
 

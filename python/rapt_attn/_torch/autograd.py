@@ -48,8 +48,7 @@ def backward(tensors: Tensors, options: Options, wanted: Sequence[bool], axis: i
     if not traced and not needs_gradient(tensors):
         return direct.backward(tensors, options, wanted, axis)
     run = route(_Backward, operators.backward) if traced else _Backward.apply
-    gradients = iter(run(*tensors[:OUT], *options, axis, *tensors[OUT:], *wanted))
-    return [next(gradients) if is_wanted else None for is_wanted in wanted]
+    return operators.spread(run(*tensors[:OUT], *options, axis, *tensors[OUT:], *wanted), wanted)
 
 
 def route(transformed: Any, operator: Any) -> Any:

@@ -60,7 +60,7 @@ def all_plain(names: Iterable[str], tensors: Iterable[object], outputs: Collecti
 
 def _plain(name: str, tensor: object, traced: bool, is_output: bool) -> Tensor:
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, as q is, not {type(tensor).__name__}")
+        raise TypeError(f"{name} must be a torch.Tensor, as the first tensor is, not {type(tensor).__name__}")
     if _has_tangent(tensor):
         raise NotImplementedError(f"{name} has a tangent, but rapt_attn differentiates only in reverse mode")
     if traced:

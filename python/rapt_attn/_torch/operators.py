@@ -3,12 +3,14 @@
 An operator's arguments are flat. Each starts with a call's input tensors, its options and its packing axis.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .. import _native
 from .._arguments import DIFFERENTIABLE, DQ, OUT, Options, Tensors, thirds
@@ -34,6 +36,12 @@ def split(arguments: Sequence[Any]) -> tuple[Tensors, Options, int | None, Any]:
     """Gives the input tensors, the options, the packing axis and the operator's own arguments."""
     end = len(_SHARED)
     return list(arguments[:OUT]), tuple(arguments[OUT : end - 1]), arguments[end - 1], tuple(arguments[end:])
+
+
+def spread(gradients: Iterable[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """An operator gives only the gradients that are wanted. This puts None in the others' places."""
+    found = iter(gradients)
+    return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 def _run_attention(*arguments: Any) -> list[Tensor]:
@@ -74,29 +82,35 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     return [torch.empty_like(arguments[place]) for place, wants in zip(DIFFERENTIABLE, wanted, strict=True) if wants]
 
 
-def _vmap(operator: Any, schema: Sequence[str], info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
-    """A dense call takes the mapped axis into its batch. Any other runs once for each entry."""
-    size = info.batch_size
+def _mapped_first(size: int, x: Any, dim: Any) -> Any:
+    if isinstance(x, list):
+        return [_mapped_first(size, *pair) for pair in zip(x, dim or [None] * len(x), strict=True)]
+    return x if not isinstance(x, Tensor) else x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
 
-    def mapped_first(x: Any, dim: int | None) -> Any:
-        return x if not isinstance(x, Tensor) else x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
 
-    mapped = [mapped_first(x, dim) for x, dim in zip(arguments, dims, strict=True)]
-    tensors = {name.split()[1]: x for name, x in zip(schema, mapped, strict=True) if isinstance(x, Tensor)}
-    if set(tensors) <= set(_BATCHED) and "k" in tensors and tensors["q"].ndim == 5:
-        folded = operator(*(x.flatten(0, 1) if isinstance(x, Tensor) else x for x in mapped))
-        outputs = [output.unflatten(0, tensors["q"].shape[:2]) for output in folded]
-    else:
-        each = [operator(*(x[entry] if isinstance(x, Tensor) else x for x in mapped)) for entry in range(size)]
-        outputs = [torch.stack(entries) for entries in zip(*each, strict=True)]
+def each_entry(operator: Any, info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
+    """A rule for `vmap` that runs the operator once for each entry."""
+    mapped = _mapped_first(info.batch_size, list(arguments), dims)
+    each = [operator(*tree_map_only(Tensor, itemgetter(entry), mapped)) for entry in range(info.batch_size)]
+    outputs = [torch.stack(entries) for entries in zip(*each, strict=True)]
     return outputs, [0] * len(outputs)
 
 
-def _define(name: str, schema: Sequence[str], run: Any, fake: Any) -> Any:
+def _vmap(operator: Any, schema: Sequence[str], info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
+    """A dense call takes the mapped axis into its batch."""
+    mapped = _mapped_first(info.batch_size, list(arguments), dims)
+    tensors = {name.split()[1]: x for name, x in zip(schema, mapped, strict=True) if isinstance(x, Tensor)}
+    if not (set(tensors) <= set(_BATCHED) and "k" in tensors and tensors["q"].ndim == 5):
+        return each_entry(operator, info, dims, *arguments)
+    folded = operator(*(x.flatten(0, 1) if isinstance(x, Tensor) else x for x in mapped))
+    return [output.unflatten(0, tensors["q"].shape[:2]) for output in folded], [0] * len(folded)
+
+
+def define(name: str, schema: Sequence[str], run: Any, fake: Any) -> Any:
+    """An operator that returns a list of new tensors."""
     signature = f"({', '.join(schema)}) -> Tensor[]"
     operator = torch.library.custom_op(f"rapt_attn::{name}", run, mutates_args=(), schema=signature)
     operator.register_fake(fake)
-    operator.register_vmap(partial(_vmap, operator, schema))
     return operator
 
 
@@ -108,6 +122,8 @@ def define_mutating(name: str, schema: Sequence[str], run: Any) -> Any:
     )
 
 
-attention = _define("attention", _FORWARD, _run_attention, _fake_attention)
-backward = _define("backward", _BACKWARD, run_backward, _fake_backward)
+attention = define("attention", _FORWARD, _run_attention, _fake_attention)
+attention.register_vmap(partial(_vmap, attention, _FORWARD))
+backward = define("backward", _BACKWARD, run_backward, _fake_backward)
+backward.register_vmap(partial(_vmap, backward, _BACKWARD))
 attention_into = define_mutating("attention_into", _INTO, _run_attention_into)
