@@ -34,6 +34,9 @@ pub struct Arguments {
     /// auto, cpu, cuda or cuda:N; auto takes the first GPU if it can run the problem, and the CPU otherwise
     #[arg(long, default_value = "auto")]
     device: Choice,
+    /// Give each row the bits that it would have in any other batch
+    #[arg(long)]
+    batch_invariant: bool,
     /// Compare the result with float64, and fail if it is too far off
     #[arg(long)]
     check: bool,
@@ -68,8 +71,8 @@ impl FromStr for Choice {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { causal, align, layout, scale, ref file, .. } = *arguments;
-    let options = Options { layout, scale, causal, align, ..Options::default() };
+    let Arguments { causal, align, layout, scale, batch_invariant, ref file, .. } = *arguments;
+    let options = Options { layout, scale, causal, align, batch_invariant, ..Options::default() };
     let inputs = Inputs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
     let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
     let destination = match &arguments.output {
@@ -88,7 +91,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         tensors = tensors.with_lse(lse.tensor_mut());
     }
 
-    report("problem", describe(&Problem::new(&options, &tensors.specs()?)?))?;
+    report("problem", Problem::new(&options, &tensors.specs()?)?)?;
     if !inputs.ignored.is_empty() {
         report("ignored", inputs.ignored_names())?;
     }
@@ -143,19 +146,4 @@ fn measure(staged: &mut Staged) -> Result<(Duration, u32)> {
         }
         runs *= 2;
     }
-}
-
-fn describe(problem: &Problem) -> String {
-    format!(
-        "{}, batch {}, {} queries x {} keys, {} query heads on {} key heads, D={}, Dv={}{}",
-        problem.dtype(),
-        problem.batch,
-        problem.query_slots(),
-        problem.key_slots(),
-        problem.heads(),
-        problem.kv_heads(),
-        problem.qk_width(),
-        problem.v_width(),
-        if problem.visibility.causal { ", causal" } else { "" }
-    )
 }

@@ -1,5 +1,7 @@
 //! A validated call, without its data.
 
+use std::fmt;
+
 use crate::{Capacity, DType, Dropout, Operand, Operands, ScoreProgram, Sequences, View, Visibility};
 
 /// Which way a call goes.
@@ -120,5 +122,25 @@ impl Problem {
     /// The width of a value or an output row.
     pub fn v_width(&self) -> usize {
         self.views[Operand::V].shape[3]
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (dtype, batch, queries, keys) = (self.dtype(), self.batch, self.query_slots(), self.key_slots());
+        write!(f, "{dtype}, batch {batch}, {queries} queries x {keys} keys")?;
+        if self.keys.paged {
+            write!(f, " in pages of {}", self.capacity(Operand::K).page)?;
+        }
+        write!(f, ", {} query heads on {} key heads", self.heads(), self.kv_heads())?;
+        write!(f, ", D={}, Dv={}", self.qk_width(), self.v_width())?;
+        let traits = [
+            (self.visibility.causal, "causal"),
+            (self.has(Operand::Qv), "with qv"),
+            (self.v_in_k, "v in k"),
+            (self.batch_invariant, "batch-invariant"),
+            (self.pass == Pass::Backward, "backward"),
+        ];
+        traits.into_iter().filter(|&(holds, _)| holds).try_for_each(|(_, name)| write!(f, ", {name}"))
     }
 }

@@ -49,6 +49,26 @@ impl Plan {
         Ok(Self { problem: problem.clone(), instruction_set, blocking })
     }
 
+    /// What was chosen and why, in several lines.
+    pub fn explain(&self) -> String {
+        let problem = &self.problem;
+        let reading = match (problem.pass, forward::reason_to_pack(problem)) {
+            (Pass::Backward, _) => "always packed, as each is used by several products".into(),
+            (Pass::Forward, Some(reason)) => format!("always packed, so that {reason}"),
+            (Pass::Forward, None) => {
+                format!("packed, unless a tile has at most {} rows, which would not repay it", forward::FEW_ROWS)
+            }
+        };
+        let sharing = match problem.pass {
+            Pass::Forward if problem.batch_invariant => "take whole tiles, as splitting keys would change a row's bits",
+            Pass::Forward => "take tiles, longest first, and split their keys if there are too few tiles",
+            Pass::Backward => "add to each gradient in a fixed order",
+        };
+        format!(
+            "{self}\ntiles: the largest whose working memory stays in the second-level cache\nkeys: {reading}\nthreads: {sharing}"
+        )
+    }
+
     /// Computes the outputs that the problem has.
     ///
     /// # Safety

@@ -63,6 +63,15 @@ impl Plan {
         &self.problem
     }
 
+    /// What was chosen and why, in several lines.
+    pub fn explain(&self) -> String {
+        let choice = match &self.kernel {
+            Kernel::Cpu(plan) => plan.explain(),
+            Kernel::Gpu(prepared) => prepared.to_string(),
+        };
+        format!("problem: {}\ndevice: {}\nplan: {choice}", self.problem, self.device)
+    }
+
     /// How much device scratch [`Plan::run_raw`] needs; usually none.
     pub fn workspace_bytes(&self) -> usize {
         match &self.kernel {

@@ -7,7 +7,7 @@ use bytemuck::Zeroable;
 use pulp::Simd;
 use rapt_core::{Operand, Operands, Problem};
 
-use super::schedule::{BAND_ROWS, FEW_ROWS};
+use super::schedule::{BAND_ROWS, FEW_ROWS, reason_to_pack};
 use crate::dropout::Dropper;
 use crate::grid::{Grid, Scratch};
 use crate::isa::{Isa, Vector};
@@ -293,9 +293,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         keys: Range<usize>,
         work: &mut Work<Vector<I>>,
     ) -> Block<'m, I, E> {
-        // Reading in place sums in another order, but backward, or another batch, may have to find the same scores.
-        let is_order_free = !self.problem.has(Operand::Stats) && !self.problem.batch_invariant;
-        let may_skip_packing = !I::PAIRS && tile.rows.len() <= FEW_ROWS && is_order_free;
+        let may_skip_packing = !I::PAIRS && tile.rows.len() <= FEW_ROWS && reason_to_pack(self.problem).is_none();
         let in_place = InPlace::new(k).zip(InPlace::new(v)).filter(|_| may_skip_packing);
         if in_place.is_none() {
             pack::keys(self.isa, k, &mut work.keys);

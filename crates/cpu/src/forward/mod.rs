@@ -17,7 +17,7 @@ use crate::tensor::{Element, Tensor};
 use crate::tile::Blocking;
 use kernel::Kernel;
 use schedule::Schedule;
-pub(crate) use schedule::{blocking, has_few_rows};
+pub(crate) use schedule::{FEW_ROWS, blocking, has_few_rows, reason_to_pack};
 
 pub(crate) fn run<I: Isa, E: Element>(
     isa: I,

@@ -32,6 +32,14 @@ pub(crate) fn has_few_rows(problem: &Problem) -> bool {
     entries * heads * slots <= FEW_ROWS * problem.batch * problem.kv_heads()
 }
 
+/// Why even a few rows may not read keys in place, which sums in another order.
+pub(crate) fn reason_to_pack(problem: &Problem) -> Option<&'static str> {
+    if problem.batch_invariant {
+        return Some("a row has the same bits in any batch");
+    }
+    problem.has(Operand::Stats).then_some("the backward pass finds the same scores")
+}
+
 /// The work of one call.
 pub(crate) struct Schedule {
     sequences: Vec<Sequence>,

@@ -1,13 +1,13 @@
 //! Paged and latent caches, and what a bad page or length does.
 
-use rapt_attn::Operand::{CuSeqlensQ, K, KStart, PageIndptr, PageTable, SequsedK, V};
-use rapt_attn::{DType, Fault, Layout, Operand};
+use rapt_attn::Operand::{CuSeqlensQ, K, KNew, KStart, PageIndptr, PageTable, SequsedK, Status, V};
+use rapt_attn::{Append, DType, Fault, Layout, Operand, Operands, Stream, TensorSpec};
 
 use crate::buffer::{Arrangement, Buffer};
 use crate::case::{Case, Side};
 use crate::data::Data;
 use crate::refusals::assert_refused;
-use crate::target::{Target, Trial};
+use crate::target::{PLANNING, Target, Trial};
 
 /// Decoding, and a batch that mixes it with prefill.
 fn decode_and_mixed(keys: Side) -> [Case; 2] {
@@ -109,6 +109,53 @@ pub fn bad_lengths_are_reported(target: Target) {
             if trial.data.inputs.contains_key(&operand) {
                 assert_is_reported(target, trial, operand, [0, 0, 0, entry], value, sequence);
             }
+        }
+    });
+}
+
+/// As under a graph: the same addresses are run with good lengths, bad ones, and good ones again.
+pub fn a_status_lasts_until_it_is_taken(target: Target) {
+    let device = target.device(0);
+    let gpu = device.gpu().expect("only a GPU reports a status").device();
+    let operands: [(_, _, &[_]); 4] = [
+        (K, DType::F16, &[1, 16, 1, 64]),
+        (KNew, DType::F16, &[1, 1, 1, 64]),
+        (SequsedK, DType::I32, &[1]),
+        (Status, DType::I64, &[1]),
+    ];
+    let specs: Operands<_> = operands
+        .into_iter()
+        .map(|(operand, dtype, shape)| (operand, TensorSpec::contiguous(operand, dtype, shape).unwrap()))
+        .collect();
+    let _shared = PLANNING.read();
+    let plan = Append::new().plan_raw(&device, &specs).unwrap();
+    let addresses = specs.map(|_, spec| gpu.allocate(spec.byte_range().len()).unwrap());
+    // SAFETY: each address was allocated for its tensor, and is freed once the device is idle.
+    unsafe {
+        specs
+            .iter()
+            .for_each(|(operand, spec)| gpu.upload(addresses[operand], &vec![0; spec.byte_range().len()]).unwrap());
+        let status_after = |lengths: &[i32]| {
+            for length in lengths {
+                gpu.upload(addresses[SequsedK], &length.to_ne_bytes()).unwrap();
+                plan.run_raw(&addresses, Stream::default()).unwrap();
+            }
+            device.take_status(addresses[Status])
+        };
+        status_after(&[16]).unwrap();
+        assert_refused(status_after(&[17, 3]), "seqused_k holds 17 for sequence 0, which is out of range");
+        status_after(&[5]).unwrap();
+        addresses.iter().for_each(|(_, &address)| gpu.free(address));
+    }
+}
+
+pub fn a_plan_explains_itself(target: Target) {
+    let [case, _] = decode_and_mixed(Side::paged(&[100, 150, 70], 16, false));
+    target.each([case.batch_invariant()], |trial| {
+        let (plan, _) = trial.plan().unwrap();
+        let explanation = plan.explain();
+        for fact in ["in pages of 16, 4 query heads on 2 key heads", "batch-invariant", &plan.device().to_string()] {
+            assert!(explanation.contains(fact), "{explanation} lacks {fact:?}");
         }
     });
 }

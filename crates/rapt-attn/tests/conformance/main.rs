@@ -99,6 +99,7 @@ macro_rules! inference {
             inference::values_inside_the_keys,
             inference::bad_pages_are_reported,
             inference::bad_lengths_are_reported,
+            inference::a_plan_explains_itself,
             random::every_option_with_pages,
             serving::a_step_with_a_shared_prefix_and_a_draft_tree,
             invariance::rows_have_the_same_bits_in_any_call,
@@ -119,6 +120,7 @@ mod simulator {
         random::every_tile_class,
         random::garbage_lengths_stay_in_bounds,
         random::sizes_share_a_few_kernels,
+        inference::a_status_lasts_until_it_is_taken,
     );
 }
 
@@ -127,6 +129,7 @@ mod gpu {
         random::every_tile_class,
         random::garbage_lengths_stay_in_bounds,
         random::sizes_share_a_few_kernels,
+        inference::a_status_lasts_until_it_is_taken,
         random::large_problems_agree_with_the_cpu,
         faults::more_entries_than_a_grid_axis_holds,
         faults::offsets_past_32_bits,

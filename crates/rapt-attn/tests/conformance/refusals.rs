@@ -250,6 +250,11 @@ fn bad_addresses() {
     assert_refused(run(&good, (Lse, base + 4096 + 1264)), "out overlaps lse");
     assert_refused(run(&good, (Mask, base)), "it takes only q, k, v, out, lse");
     assert_refused(run(&good[..4], (Q, base)), "lse is in the plan, but was not given");
+
+    let shared = Attention::new().v_in_k(true).plan_raw(&Device::cpu(), &specs(PACKED, &[]).unwrap()).unwrap();
+    let apart = [(Q, base), (K, base), (V, base + 16), (Out, base + 4096), (CuSeqlensQ, base), (CuSeqlensK, base)];
+    // SAFETY: as above.
+    assert_refused(unsafe { shared.run_host(&apart.into_iter().collect()) }, "so they must start together");
 }
 
 #[test]
