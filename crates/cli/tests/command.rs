@@ -110,6 +110,9 @@ fn flags_change_the_result() {
 fn optional_tensors_are_found_by_name() {
     assert_eq!(Folder::with(&[Q, K, V, ("Mask", Dtype::BOOL, &[2], &[0.0, 1.0])]).result("", "out"), [6.0, 6.0]);
     assert_eq!(Folder::with(&[Q, K, V, ("seqused-k", Dtype::I32, &[1], &[1.0])]).result("", "out"), [2.0, 2.0]);
+    let [k, v] = [K, V].map(|(name, dtype, _, values)| -> Entry { (name, dtype, &[2, 1, 1, 1], values) });
+    let paged = Folder::with(&[Q, k, v, ("page_table", Dtype::I32, &[1, 2], &[1.0, 0.0])]);
+    assert_eq!(paged.result("--causal --batch-invariant", "out"), [6.0, 4.0]);
     let report = Folder::with(&[Q, K, V, ("attn_mask", Dtype::U8, &[1], &[1.0])]).succeed("run in");
     assert!(report.contains(r#"ignored ["attn_mask"]"#), "{report}");
 }
