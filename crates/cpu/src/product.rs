@@ -128,6 +128,7 @@ impl<I: Isa, R: Factors<I>, const TRANSPOSED: bool> Product<'_, I, R, TRANSPOSED
 }
 
 /// The dot products of `rows` rows of type `E` with the columns that [`crate::pack::keys`] left in `right`.
+/// They are added to `out` if `adds`.
 #[inline(always)]
 pub(crate) fn dot_packed<'a, I: Isa, E: Element>(
     isa: I,
@@ -135,10 +136,11 @@ pub(crate) fn dot_packed<'a, I: Isa, E: Element>(
     rows: usize,
     right: Dense<'a, I>,
     out: Grid<'a, Vector<I>>,
-    earlier: Earlier<'a>,
+    adds: bool,
 ) {
     // Their rounding is most of float32 attention's error, so those sums are kept short.
     let run = if size_of::<E>() == 4 { I::SHORT_RUN } else { usize::MAX };
+    let earlier = if adds { Earlier::Kept } else { Earlier::Discarded };
     Product::<_, _> { left, right, out, earlier, rows, run }.compute(isa);
 }
 

@@ -155,25 +155,11 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         let (need_dscores, earlier, run) = (targets.need_dscores(), Earlier::Kept, usize::MAX);
 
         let keys = Dense::of_grid(&work.keys, self.words(K), vectors);
-        product::dot_packed::<I, E>(
-            isa,
-            work.queries.below(top),
-            rows,
-            keys,
-            work.weights.below(0),
-            Earlier::Discarded,
-        );
+        product::dot_packed::<I, E>(isa, work.queries.below(top), rows, keys, work.weights.below(0), false);
         self.scorer.apply(isa, tile, band.clone(), block, &mut work.weights, &mut work.registers);
         if need_dscores {
             let values = Dense::of_grid(&work.values, self.words(V), vectors);
-            product::dot_packed::<I, E>(
-                isa,
-                work.douts.below(top),
-                rows,
-                values,
-                work.gradients.below(0),
-                Earlier::Discarded,
-            );
+            product::dot_packed::<I, E>(isa, work.douts.below(top), rows, values, work.gradients.below(0), false);
         }
 
         for (row, query) in work.rows[band].iter().enumerate() {

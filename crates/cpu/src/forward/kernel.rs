@@ -153,14 +153,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
                 product::dot_rows(isa, &left, rows, right, &mut out, adds);
             } else {
                 let right = Dense::of_grid(packed, self.words(operand), vectors);
-                product::dot_packed::<I, E>(
-                    isa,
-                    left,
-                    rows,
-                    right,
-                    out,
-                    if adds { Earlier::Kept } else { Earlier::Discarded },
-                );
+                product::dot_packed::<I, E>(isa, left, rows, right, out, adds);
             }
         }
 

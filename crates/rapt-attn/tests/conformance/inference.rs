@@ -75,7 +75,11 @@ fn latent_cases() -> [Case; 2] {
 pub fn latent_queries(target: Target) {
     let few_rows = Case::dense(2, 1, 150).widths(32, 64);
     let cases = latent_cases().map(|case| case.widths(64, 512)).into_iter().chain([few_rows]);
-    target.verify(cases.map(|case| Case { qv: true, ..case }));
+    target.each(cases.map(|case| Case { qv: true, ..case }), |trial| {
+        trial.verify();
+        let width = (trial.case.width + trial.case.v_width) as f64;
+        assert_eq!(trial.plan().unwrap().0.problem().scale, 1.0 / width.sqrt());
+    });
 }
 
 pub fn values_inside_the_keys(target: Target) {

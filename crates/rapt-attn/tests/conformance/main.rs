@@ -80,6 +80,7 @@ macro_rules! suite {
             merge::merging_any_number_of_parts,
             merge::merging_any_types_and_strides,
             merge::merging_extreme_lses,
+            merge::merging_keeps_a_nan_lse,
             merge::merging_into_a_part,
             $($own)+
         );

@@ -153,6 +153,17 @@ pub fn merging_extreme_lses(target: Target) {
     call.verify(&target.device(0), true);
 }
 
+/// That is how a GPU marks a row whose lengths were bad, so the part must not pass for one without keys.
+pub fn merging_keeps_a_nan_lse(target: Target) {
+    let call = Call::new(&mut seeded(14, 0), 2, [1, 1, 9, 8], &[DType::BF16], &[Contiguous]);
+    let mut groups = call.select([&[Out, Lse]; 2]);
+    groups[2].get_mut(&Lse).unwrap().update(|[.., i, _], lse| if i % 2 == 0 { f64::NAN } else { lse });
+    run(&target.device(0), call.layout, &mut groups);
+    for result in groups[0].values() {
+        assert!(result.indices().all(|at| result.get(at).is_nan() == (at[2] % 2 == 0)));
+    }
+}
+
 pub fn merging_into_a_part(target: Target) {
     let call = Call::new(&mut seeded(13, 0), 2, [2, 3, 20, 72], &[DType::BF16], &[Contiguous]);
     let mut groups = call.select([&[Out, Lse]; 2]);
