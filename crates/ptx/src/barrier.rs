@@ -25,12 +25,12 @@ impl Barrier {
     }
 
     /// Arrives, and keeps the phase open until `bytes` more have been copied.
-    pub fn arrive_expecting(self, bytes: u32) {
+    pub fn arrive_expecting(self, bytes: impl Value<u32>) {
         emit(Op::BarrierArrive { at: self.0.address(), expect_bytes: Some(bytes.source()) });
     }
 
-    /// Arrives at this barrier's twin in CTA `rank` of the cluster.
-    pub fn arrive_in(self, rank: I32) {
-        emit(Op::BarrierArriveRemote { at: self.0.address(), rank: rank.source() });
+    /// Keeps the phase open until the [`copy_chunk`](crate::copy_chunk)s that this thread has started have landed.
+    pub fn count_copies(self) {
+        emit(Op::CopyArrive { at: self.0.address() });
     }
 }

@@ -7,6 +7,9 @@ use crate::ir::Kernel;
 #[error("{0}")]
 pub struct DeviceError(pub String);
 
+/// The numbers of CTAs that a cluster may have.
+pub const CLUSTER_SIZES: [u32; 4] = [2, 4, 8, 16];
+
 /// What a planner needs to know about a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Properties {
@@ -18,6 +21,8 @@ pub struct Properties {
     pub multiprocessors: u32,
     /// The size of the second-level cache.
     pub l2_bytes: u64,
+    /// How many clusters of each of the [`CLUSTER_SIZES`] run at once, if each CTA fills a multiprocessor.
+    pub clusters: [u32; CLUSTER_SIZES.len()],
 }
 
 /// How the 16-byte pieces of a shared-memory row are permuted. The value is the row's length in bytes.
@@ -85,6 +90,8 @@ pub struct Launch<'a> {
     pub function: Function,
     /// The number of CTAs, a multiple of the cluster size.
     pub ctas: u32,
+    /// CTAs in a cluster: 1, or one of the [`CLUSTER_SIZES`].
+    pub cluster: u32,
     /// One value for each of the kernel's parameters.
     pub arguments: &'a [Argument],
     /// Where the work is queued.

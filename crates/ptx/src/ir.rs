@@ -291,8 +291,10 @@ pub enum Op {
         threads: u32,
         wait: bool,
     },
-    /// `barrier.cluster.arrive`, then `barrier.cluster.wait`.
-    SyncCluster,
+    /// `barrier.cluster.arrive.relaxed`
+    ClusterArrive,
+    /// `barrier.cluster.wait`
+    ClusterWait,
 
     /// `mbarrier.init`
     BarrierInit {
@@ -304,11 +306,6 @@ pub enum Op {
         at: Address,
         expect_bytes: Option<Source>,
     },
-    /// `mapa`, then `mbarrier.arrive` on the barrier at the same offset in CTA `rank` of the cluster.
-    BarrierArriveRemote {
-        at: Address,
-        rank: Source,
-    },
     /// `mbarrier.try_wait.parity`, repeated until it succeeds.
     BarrierWait {
         at: Address,
@@ -319,14 +316,38 @@ pub enum Op {
     /// `fence.proxy.async.shared::cta`
     FenceAsyncProxy,
 
-    /// `cp.async.bulk.tensor` into shared memory; `multicast` is a mask of the cluster's CTAs.
-    /// Coordinates are signed, innermost first.
+    /// `mapa`: the address of the same place in the shared memory of CTA `rank` of the cluster.
+    MapShared {
+        dst: Register,
+        address: Register,
+        rank: Source,
+    },
+    /// `st.async` of 2 or 4 words, whose bytes `barrier` counts. Both addresses come from `MapShared`, for one CTA.
+    Send {
+        to: Address,
+        values: Vec<Source>,
+        barrier: Address,
+    },
+
+    /// `cp.async.cg` of 16 bytes, of which only the first `bytes` are read; the rest become zero.
+    Copy {
+        to: Address,
+        from: Address,
+        bytes: Source,
+    },
+    /// `cp.async.mbarrier.arrive`: keeps the phase open until the thread's copies so far have landed.
+    CopyArrive {
+        at: Address,
+    },
+    /// `cp.async.wait_all`
+    CopyWait,
+
+    /// `cp.async.bulk.tensor` into shared memory. Coordinates are signed, innermost first.
     TensorLoad {
         to: Address,
         map: Register,
         at: Vec<Source>,
         barrier: Address,
-        multicast: Option<u16>,
     },
     /// `cp.async.bulk.tensor` out of shared memory, in the thread's open bulk group.
     TensorStore {
@@ -423,11 +444,26 @@ pub struct Kernel {
     pub name: String,
     /// Threads in a CTA: a multiple of 32.
     pub threads: u32,
-    /// CTAs in a cluster.
-    pub cluster: u32,
+    /// CTAs that must fit on a multiprocessor together, which limits their registers.
+    pub residents: u32,
     /// Dynamic shared memory of a CTA.
     pub shared_bytes: u32,
     pub parameters: Vec<Parameter>,
     pub registers: Vec<Type>,
     pub body: Vec<Statement>,
+}
+
+impl Kernel {
+    /// The oldest version of PTX that has all of the kernel's instructions.
+    pub fn version(&self) -> (u32, u32) {
+        fn sends(block: &[Statement]) -> bool {
+            block.iter().any(|statement| match statement {
+                Statement::Op(op) => matches!(op, Op::Send { .. }),
+                Statement::If { then, otherwise, .. } => sends(then) || sends(otherwise),
+                Statement::Loop(body) => sends(body),
+                Statement::Break(_) => false,
+            })
+        }
+        (8, sends(&self.body).into())
+    }
 }

@@ -19,7 +19,9 @@ pub mod device;
 pub mod ir;
 
 mod barrier;
+mod cluster;
 mod control;
+mod copy;
 mod memory;
 mod mma;
 mod parameters;
@@ -33,7 +35,9 @@ mod tma;
 mod turnstile;
 
 pub use barrier::Barrier;
+pub use cluster::{Remote, arrive_in_cluster, await_cluster};
 pub use control::{Exit, branch, for_each, rarely, repeat, when};
+pub use copy::{CHUNK_BYTES, await_copies, copy_chunk};
 pub use memory::{Global, Shared, SharedMemory};
 pub use mma::{Lhs, Pending, multiply_add, multiply_transposed, multiply_turned};
 pub use parameters::{Divisor, Parameters};

@@ -30,11 +30,12 @@ impl<C> Program<C> {
     }
 }
 
-/// Runs `body` and returns what it emitted, as a kernel of `threads` threads a CTA and `cluster` CTAs a cluster.
+/// Runs `body` and returns what it emitted, as a kernel of `threads` threads a CTA, whose registers leave
+/// room for `residents` CTAs on a multiprocessor.
 pub fn record<C>(
     name: &str,
     threads: u32,
-    cluster: u32,
+    residents: u32,
     body: impl FnOnce(&mut Parameters<C>, &mut SharedMemory),
 ) -> Program<C> {
     let outer = RECORDING.take();
@@ -44,7 +45,7 @@ pub fn record<C>(
     let kernel = Kernel {
         name: name.into(),
         threads,
-        cluster,
+        residents,
         shared_bytes: shared.bytes(),
         parameters: parameters.kinds(),
         registers,

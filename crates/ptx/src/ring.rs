@@ -1,6 +1,6 @@
 //! Queues of shared-memory buffers between warps. A ring owns its barriers and their phases.
 
-use crate::{Barrier, I32, Shared, SharedMemory, elect, lane, sync_warp, var, when};
+use crate::{Barrier, I32, Shared, SharedMemory, elect, sync_warp, var, when};
 
 /// Slots that one thread fills and several warps read, in order.
 #[derive(Clone, Copy)]
@@ -10,7 +10,6 @@ pub struct Ring {
     empty: Barrier,
     slots: i32,
     slot_bytes: i32,
-    cluster: i32,
 }
 
 impl Ring {
@@ -38,12 +37,12 @@ impl Ring {
     fn reserve(shared: &mut SharedMemory, count: u32, slots: u32, slot_bytes: u32, arrivals: [u32; 2]) -> Self {
         let [full, empty] = arrivals.map(|each| shared.barriers(&vec![each; (count * slots) as usize]));
         let data = shared.reserve(count * slots * slot_bytes);
-        Self { data, full, empty, slots: slots as i32, slot_bytes: slot_bytes as i32, cluster: 1 }
+        Self { data, full, empty, slots: slots as i32, slot_bytes: slot_bytes as i32 }
     }
 
-    /// A ring that the CTAs of a cluster fill together, so that a slot is free only when it is free in all of them.
-    pub fn clustered(shared: &mut SharedMemory, cluster: u32, slots: u32, slot_bytes: u32, reading_warps: u32) -> Self {
-        Self { cluster: cluster as i32, ..Self::new(shared, slots, slot_bytes, reading_warps * cluster) }
+    /// Where the first slot starts.
+    pub fn start(self) -> Shared {
+        self.data
     }
 
     /// One of the rings made by [`Ring::several`].
@@ -144,7 +143,7 @@ impl Receiver {
     /// Waits for the next slot to be filled.
     pub fn wait(&self) -> Filled {
         let (index, data, empty) = self.0.next(self.0.ring.full, self.0.ring.empty);
-        Filled { index, data, empty, cluster: self.0.ring.cluster }
+        Filled { index, data, empty }
     }
 
     /// Passes over a slot that other warps read.
@@ -160,7 +159,6 @@ pub struct Filled {
     pub index: I32,
     data: Shared,
     empty: Barrier,
-    cluster: i32,
 }
 
 impl Filled {
@@ -171,15 +169,11 @@ impl Filled {
 
     /// Gives the slot back on behalf of the whole warp, all of which calls this.
     pub fn release(self) {
-        match self.cluster {
-            1 => when(elect(), || self.empty.arrive()),
-            ctas => when(lane().lt(ctas), || self.empty.arrive_in(lane())),
-        }
+        when(elect(), || self.empty.arrive());
     }
 
     /// Gives the slot back from a warp in which only one thread runs.
     pub fn release_alone(self) {
-        assert_eq!(self.cluster, 1);
         self.empty.arrive();
     }
 }

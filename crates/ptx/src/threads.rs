@@ -53,11 +53,6 @@ pub fn sync_cta(threads: u32) {
     emit(Op::NamedBarrier { id: 0u32.source(), threads, wait: true });
 }
 
-/// Waits for every thread of the cluster, and orders their memory accesses.
-pub fn sync_cluster() {
-    emit(Op::SyncCluster);
-}
-
 /// Gives up all but `count` of each thread's registers, in the whole warpgroup.
 pub fn shrink_registers(count: u32) {
     emit(Op::SetRegisters { count, increase: false });

@@ -72,7 +72,7 @@ pub struct SharedTile<'a> {
 }
 
 impl SharedTile<'_> {
-    /// The rows from `first` on, which is a multiple of 8, as the left operand of a product.
+    /// The rows from `first` on, which is a multiple of 8, as the left operand of a product or the target of a copy.
     pub fn rows_from(self, first: I32) -> Self {
         Self { start: self.start.plus(first * self.shape.row_bytes() as i32), ..self }
     }
@@ -86,6 +86,13 @@ impl SharedTile<'_> {
     pub fn columns(self, columns: Range<u32>) -> Self {
         let start = self.start.plus(self.shape.column_offset(columns.start) as i32);
         Self { start, shape: TileShape { columns: columns.len() as u32, ..self.shape }, ..self }
+    }
+
+    /// The `chunk`th 16 bytes of `row` in the first panel.
+    pub fn chunk_address(self, row: I32, chunk: I32) -> Shared {
+        let row_offset = row * self.shape.row_bytes() as i32;
+        let swizzle = (row_offset >> 3) & (self.shape.row_bytes() as i32 - 16);
+        self.start.plus(row_offset + ((chunk << 4) ^ swizzle))
     }
 
     /// The 16 bytes that this lane names when a warp moves the 16×16 block at `first_row` and `column`.

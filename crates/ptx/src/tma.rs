@@ -16,13 +16,11 @@ impl TensorMapParameter {
         emit(Op::TensorMapPrefetch { map: self.0.0 });
     }
 
-    /// Starts copying into `tile`, from `first_row` down, in each of the `cluster` CTAs. `done` counts the bytes.
-    pub fn load(self, tile: SharedTile, first_row: I32, at: [I32; 4], done: Barrier, cluster: u32) {
-        let multicast = (cluster > 1).then(|| (1 << cluster) - 1);
-        let start = tile.start.plus(first_row * tile.shape.row_bytes() as i32);
+    /// Starts copying into `tile`. `done` counts the bytes.
+    pub fn load(self, tile: SharedTile, at: [I32; 4], done: Barrier) {
         for (offset, at) in panels(tile.shape, 0, at) {
-            let to = start.plus(offset).address();
-            emit(Op::TensorLoad { to, map: self.0.0, at, barrier: done.0.address(), multicast });
+            let to = tile.start.plus(offset).address();
+            emit(Op::TensorLoad { to, map: self.0.0, at, barrier: done.0.address() });
         }
     }
 

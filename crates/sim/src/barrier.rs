@@ -42,9 +42,14 @@ impl Mbarrier {
         self.missing_arrivals -= 1;
         self.missing_bytes += i64::from(expect_bytes);
         ensure!(self.missing_bytes <= MAX_COUNT.into(), Invalid, "over {MAX_COUNT} bytes on an mbarrier {self}");
-        self.gathered.join(clock);
+        self.gather(clock);
         self.complete_phase();
         Ok(())
+    }
+
+    /// Those who wait for the current phase will learn `clock`.
+    pub fn gather(&mut self, clock: &Clock) {
+        self.gathered.join(clock);
     }
 
     /// Counts a copy's bytes, and returns the time from which waiters can rely on them.

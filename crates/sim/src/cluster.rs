@@ -58,12 +58,12 @@ impl Cta {
         Ok(barrier)
     }
 
-    pub fn note_visit(&mut self, event: Event) {
+    fn note_visit(&mut self, event: Event) {
         self.visits.insert(event.agent, event);
     }
 }
 
-/// A TMA load that has not yet told its mbarrier.
+/// A TMA load, or what a peer has sent, that has not yet told its mbarrier.
 pub struct Load {
     pub rank: usize,
     pub addresses: Range<u32>,
@@ -101,7 +101,8 @@ impl Cluster {
 
     /// Lets a warp exit, and with the last one its CTA.
     pub fn exit(&mut self, warp: &Warp) -> Result {
-        let own_work = warp.stores.iter().flatten().chain([&warp.products]).filter_map(|groups| groups.latest);
+        let own_work =
+            warp.stores.iter().flatten().chain([&warp.products, &warp.copies]).filter_map(|groups| groups.latest);
         check_awaited(own_work, &warp.clock, "the warp exits without waiting for its asynchronous work")?;
         self.barrier.excuse();
         let rank = warp.place.rank;

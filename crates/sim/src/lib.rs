@@ -19,7 +19,7 @@ mod warp;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
-use rapt_ptx::device::{Device, DeviceError, Function, Launch, Properties};
+use rapt_ptx::device::{CLUSTER_SIZES, Device, DeviceError, Function, Launch, Properties};
 use rapt_ptx::ir::Kernel;
 
 use crate::global::{Global, Writer};
@@ -40,16 +40,17 @@ struct State {
 impl Simulator {
     /// A device with four multiprocessors. The seed decides the order of CTAs, warps and asynchronous copies.
     pub fn new(seed: u64) -> Self {
-        let properties =
-            Properties { name: "simulator".into(), capability: (9, 0), multiprocessors: 4, l2_bytes: 1 << 20 };
+        let (name, clusters) = ("simulator".into(), [0; _]);
+        let properties = Properties { name, capability: (9, 0), multiprocessors: 0, l2_bytes: 1 << 20, clusters };
         let state = State { programs: Vec::new(), global: Global::new(), rng: Rng::with_seed(seed) };
-        Self { properties, state: Mutex::new(state) }
+        Self { properties, state: Mutex::new(state) }.with_multiprocessors(4)
     }
 
     /// Changes the number of multiprocessors that planners see.
     #[must_use]
     pub fn with_multiprocessors(mut self, count: u32) -> Self {
         self.properties.multiprocessors = count;
+        self.properties.clusters = CLUSTER_SIZES.map(|size| count / size);
         self
     }
 

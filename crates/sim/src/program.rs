@@ -1,14 +1,15 @@
 //! A loaded kernel: checked against the hardware's limits, with its control flow flattened.
 
-use rapt_ptx::device::{Argument, Launch};
+use rapt_ptx::device::{Argument, CLUSTER_SIZES, Launch};
 use rapt_ptx::ir::{Kernel, Op, Parameter, Register, Statement, Type};
 
 use crate::fault::{Result, ensure, fault};
 use crate::tensor_map;
 
-const MAX_SHARED_BYTES: u32 = 227 * 1024;
+/// A multiprocessor's shared memory, and what the system keeps of it for each CTA.
+const SHARED_BYTES: u32 = 228 * 1024;
+const RESERVED_BYTES: u32 = 1024;
 const MAX_THREADS: u32 = 1024;
-const MAX_CLUSTER: u32 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Branch {
@@ -33,7 +34,7 @@ pub enum Instruction {
 pub struct Program {
     pub name: String,
     pub threads: u32,
-    pub cluster: u32,
+    pub residents: u32,
     pub shared_bytes: u32,
     pub registers: Vec<Type>,
     pub code: Vec<Instruction>,
@@ -42,20 +43,19 @@ pub struct Program {
 
 impl Program {
     pub fn new(kernel: &Kernel) -> Result<Self> {
-        let &Kernel { threads, cluster, shared_bytes, .. } = kernel;
+        let &Kernel { threads, residents, shared_bytes, .. } = kernel;
         let whole_warps = threads.is_multiple_of(32) && (1..=MAX_THREADS).contains(&threads);
         ensure!(whole_warps, Invalid, "{threads} threads; a CTA has a multiple of 32, up to {MAX_THREADS}");
-        ensure!((1..=MAX_CLUSTER).contains(&cluster), Invalid, "a cluster of {cluster}; the limit is {MAX_CLUSTER}");
-        let fits = shared_bytes <= MAX_SHARED_BYTES;
-        ensure!(fits, Invalid, "{shared_bytes} bytes of shared memory; the limit is {MAX_SHARED_BYTES}");
+        let limit = SHARED_BYTES / residents - RESERVED_BYTES;
+        ensure!(shared_bytes <= limit, Invalid, "{shared_bytes} bytes of shared memory; the limit is {limit}");
         let mut code = Vec::new();
         flatten(&mut code, None, &kernel.body, false)?;
         let (name, registers, parameters) = (kernel.name.clone(), kernel.registers.clone(), kernel.parameters.clone());
-        Ok(Self { name, threads, cluster, shared_bytes, registers, code, parameters })
+        Ok(Self { name, threads, residents, shared_bytes, registers, code, parameters })
     }
 
-    pub fn check_launch(&self, &Launch { ctas, arguments, .. }: &Launch) -> Result {
-        let cluster = self.cluster;
+    pub fn check_launch(&self, &Launch { ctas, cluster, arguments, .. }: &Launch) -> Result {
+        ensure!(cluster == 1 || CLUSTER_SIZES.contains(&cluster), Invalid, "a cluster of {cluster} CTAs");
         ensure!(ctas > 0 && ctas.is_multiple_of(cluster), Invalid, "a grid of {ctas} CTAs in clusters of {cluster}");
         let (given, wanted) = (arguments.len(), self.parameters.len());
         ensure!(given == wanted, Invalid, "{given} arguments for {wanted} parameters");

@@ -18,18 +18,18 @@ const REGISTER_FILE: u32 = 65536;
 pub fn run_grid(program: &Program, launch: &Launch, global: &mut Global, rng: &mut Rng) -> Result<(), DeviceError> {
     global.start_grid(launch.ctas);
     let warps_per_cta = program.threads as usize / WARP;
-    let register_budget = (REGISTER_FILE / program.threads / 8 * 8).min(256);
-    let mut first_ctas: Vec<u32> = (0..launch.ctas).step_by(program.cluster as usize).collect();
+    let register_budget = (REGISTER_FILE / program.residents / program.threads / 8 * 8).min(256);
+    let mut first_ctas: Vec<u32> = (0..launch.ctas).step_by(launch.cluster as usize).collect();
     rng.shuffle(&mut first_ctas);
 
     // Each cluster inherits the buffers of the one before.
     let (mut memories, mut register_files) = (Vec::new(), Vec::new());
     for first_cta in first_ctas {
         let memory = |_| memories.pop().unwrap_or_else(|| Shared::new(program.shared_bytes));
-        let ctas = (0..program.cluster).map(memory).map(|shared| Cta::new(shared, warps_per_cta));
+        let ctas = (0..launch.cluster).map(memory).map(|shared| Cta::new(shared, warps_per_cta));
         let mut cluster = Cluster::new(ctas.collect());
         let mut warps = Vec::new();
-        for (rank, cta) in (first_cta..first_cta + program.cluster).enumerate() {
+        for (rank, cta) in (first_cta..first_cta + launch.cluster).enumerate() {
             for index in 0..warps_per_cta {
                 let registers = register_files.pop().unwrap_or_else(|| Registers::new(program.registers.len()));
                 warps.push(Warp::new(Place { cta, rank, index }, registers, register_budget, &mut cluster.agents));

@@ -39,7 +39,7 @@ impl Use {
             Self::Read => "read",
             Self::Write => "write",
             Self::AsyncRead(_) => "asynchronous read",
-            Self::AsyncWrite(_) => "TMA write",
+            Self::AsyncWrite(_) => "asynchronous write",
             Self::BarrierInit => "mbarrier initialisation",
         }
     }
@@ -141,10 +141,11 @@ impl Shared {
         Ok(data)
     }
 
-    /// Gives a TMA write its time, which is unknown until it lands.
+    /// Gives an asynchronous write its time, which is unknown until it lands.
     pub fn date_write(&mut self, addresses: Range<u32>, time: u32) {
-        let chunk = |address| ((address - BASE) / CHUNK) as usize;
-        let records = self.history[chunk(addresses.start)..chunk(addresses.end)].iter_mut().flatten();
-        records.for_each(|record| record.event.time = time);
+        let chunks = ((addresses.start - BASE) / CHUNK) as usize..(addresses.end - BASE).div_ceil(CHUNK) as usize;
+        let first_byte = 1 << (addresses.start % CHUNK);
+        let records = self.history[chunks].iter_mut().flatten();
+        records.filter(|record| record.bytes & first_byte != 0).for_each(|record| record.event.time = time);
     }
 }

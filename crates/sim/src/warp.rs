@@ -70,6 +70,8 @@ pub struct Warp {
     pub control: Control,
     pub registers: Registers,
     pub products: Groups,
+    /// The `cp.async` copies of all its threads.
+    pub copies: Groups,
     /// Each thread's TMA stores, from its first one on.
     pub stores: Lanes<Option<Groups>>,
     /// The lanes that have passed `griddepcontrol.wait`.
@@ -92,6 +94,7 @@ impl Warp {
             control: Control::new(),
             registers,
             products: Groups::new(agents.add(format!("a wgmma of {place}"))),
+            copies: Groups::new(agents.add(format!("a copy of {place}"))),
             stores: [None; _],
             awaited_grids: 0,
             register_budget,

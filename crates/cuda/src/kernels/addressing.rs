@@ -182,7 +182,7 @@ impl Tiles {
 
     /// Starts copying that tile, whose bytes `done` is expecting.
     pub fn load(&self, to: Shared, done: Barrier, rows: Rows, first: I32) {
-        self.map.load(self.shape.at(&to), var(0), self.window(rows, first), done, 1);
+        self.map.load(self.shape.at(&to), self.window(rows, first), done);
     }
 
     /// Starts bringing that tile into the cache, if it is whole.

@@ -144,7 +144,8 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
 }
 
 fn h100() -> Properties {
-    Properties { name: "H100".into(), capability: (9, 0), multiprocessors: 132, l2_bytes: 50 << 20 }
+    let clusters = [66, 32, 15, 7];
+    Properties { name: "H100".into(), capability: (9, 0), multiprocessors: 132, l2_bytes: 50 << 20, clusters }
 }
 
 /// The tile classes that the planner chooses among for problems of this structure. Backward has no choice.

@@ -4,10 +4,13 @@ use std::ffi::{CStr, CString, c_void};
 use std::sync::{PoisonError, RwLock};
 use std::{mem, ptr};
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 use rapt_core::Error;
-use rapt_ptx::device::{Argument, Device, DeviceError, Function, Launch, Properties, Swizzle, TensorMap};
+use rapt_ptx::device::{
+    Argument, CLUSTER_SIZES, Device, DeviceError, Function, Launch, Properties, Stream, Swizzle, TensorMap,
+};
 use rapt_ptx::ir::Kernel;
+use rapt_ptx::{WARP, record};
 
 use super::{check, device_count, driver_version};
 use crate::gpu::device_error;
@@ -16,6 +19,9 @@ type Result<T> = std::result::Result<T, DeviceError>;
 
 /// Older drivers cannot capture overlapping launches in a graph.
 const OLDEST_CUDA_WITH_OVERLAP: (u32, u32) = (12, 3);
+
+/// Older drivers lack the instruction by which the CTAs of a cluster send to each other.
+const OLDEST_CUDA_WITH_CLUSTERS: (u32, u32) = (12, 1);
 
 /// A GPU's primary context, which frameworks share. It and its modules last as long as the process, since captured
 /// graphs may refer to them.
@@ -33,6 +39,38 @@ struct Loaded {
     shared_bytes: u32,
 }
 
+impl Loaded {
+    fn handle(self) -> sys::CUfunction {
+        self.handle as sys::CUfunction
+    }
+
+    fn config(self, ctas: u32, stream: Stream, attributes: &mut [sys::CUlaunchAttribute]) -> sys::CUlaunchConfig {
+        sys::CUlaunchConfig {
+            gridDimX: ctas,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream.0 as sys::CUstream,
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
+        }
+    }
+}
+
+fn attribute(id: sys::CUlaunchAttributeID) -> sys::CUlaunchAttribute {
+    // SAFETY: an attribute is plain data, for which zero is valid.
+    sys::CUlaunchAttribute { id, ..unsafe { mem::zeroed() } }
+}
+
+fn cluster_attribute(size: u32) -> sys::CUlaunchAttribute {
+    let mut cluster = attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+    (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (size, 1, 1);
+    cluster
+}
+
 impl Driver {
     /// Opens the GPU with this ordinal.
     pub fn open(ordinal: usize) -> rapt_core::Result<Self> {
@@ -40,7 +78,32 @@ impl Driver {
         if ordinal >= count {
             return Err(Error::Device(format!("there is no GPU {ordinal}; the driver sees {count}")));
         }
-        Self::retain(ordinal as i32, driver_version()? >= OLDEST_CUDA_WITH_OVERLAP).map_err(device_error)
+        let version = driver_version()?;
+        let mut driver = Self::retain(ordinal as i32, version >= OLDEST_CUDA_WITH_OVERLAP).map_err(device_error)?;
+        if version >= OLDEST_CUDA_WITH_CLUSTERS && driver.properties.capability == (9, 0) {
+            driver.properties.clusters = driver.count_clusters().map_err(device_error)?;
+        }
+        Ok(driver)
+    }
+
+    /// Multiprocessors come in groups whose sizes differ from card to card, and only a kernel can be asked about them.
+    fn count_clusters(&self) -> Result<[u32; CLUSTER_SIZES.len()]> {
+        let filler = record::<()>("rapt_filler", WARP, 1, |_, shared| _ = shared.reserve(200 << 10));
+        let function = self.loaded(self.load(&filler.kernel)?);
+        let mut counts = [0; _];
+        for (count, size) in counts.iter_mut().zip(CLUSTER_SIZES) {
+            let (mut found, mut attributes) = (0, [cluster_attribute(size)]);
+            let config = function.config(size, Stream::default(), &mut attributes);
+            // SAFETY: the function is loaded, and the configuration's attributes are alive.
+            let query = || Ok(unsafe { sys::cuOccupancyMaxActiveClusters(&mut found, function.handle(), &config) });
+            // A part of a GPU refuses clusters larger than itself.
+            *count = if self.within(query)? == sys::CUresult::CUDA_SUCCESS { found as u32 } else { 0 };
+        }
+        Ok(counts)
+    }
+
+    fn loaded(&self, function: Function) -> Loaded {
+        self.functions.read().unwrap_or_else(PoisonError::into_inner)[function.0]
     }
 
     fn retain(ordinal: i32, overlaps_launches: bool) -> Result<Self> {
@@ -65,6 +128,7 @@ impl Driver {
             ),
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
+            clusters: [0; _],
         };
         Ok(Self { context: context as usize, properties, overlaps_launches, functions: RwLock::default() })
     }
@@ -97,14 +161,21 @@ fn compile(kernel: &Kernel) -> Result<sys::CUfunction> {
     let mut options =
         [sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER, sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values = [log.as_mut_ptr().cast::<c_void>(), ptr::without_provenance_mut(log.len())];
-    let shared_limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    let settings = [
+        (Setting::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes as i32),
+        (Setting::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
+        // All of it, or else the driver's choice.
+        (Setting::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, if kernel.residents > 1 { 100 } else { -1 }),
+    ];
     // SAFETY: both strings end in NUL, and the options describe `log` truly.
     unsafe {
         let status =
             sys::cuModuleLoadDataEx(&mut module, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr());
         check(status, "compile a kernel").map_err(|error| DeviceError(format!("{error} {}", text(&log))))?;
         check(sys::cuModuleGetFunction(&mut function, module, name.as_ptr()), "load a kernel")?;
-        check(sys::cuFuncSetAttribute(function, shared_limit, kernel.shared_bytes as i32), "reserve shared memory")?;
+        for (setting, value) in settings {
+            check(sys::cuFuncSetAttribute(function, setting, value), "configure a kernel")?;
+        }
     }
     Ok(function)
 }
@@ -163,23 +234,12 @@ impl Device for Driver {
     }
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
-        let function = self.functions.read().unwrap_or_else(PoisonError::into_inner)[launch.function.0];
-        // SAFETY: an attribute is plain data, for which zero is valid.
-        let mut overlap: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
-        overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        let function = self.loaded(launch.function);
+        let mut overlap = attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
         overlap.value.programmaticStreamSerializationAllowed = 1;
-        let config = sys::CUlaunchConfig {
-            gridDimX: launch.ctas,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: function.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: function.shared_bytes,
-            hStream: launch.stream.0 as sys::CUstream,
-            attrs: &mut overlap,
-            numAttrs: self.overlaps_launches.into(),
-        };
+        let mut attributes = [overlap, cluster_attribute(launch.cluster)];
+        let wanted = usize::from(!self.overlaps_launches)..1 + usize::from(launch.cluster > 1);
+        let config = function.config(launch.ctas, launch.stream, &mut attributes[wanted]);
         self.within(|| {
             // With room for every argument, pushing never moves the maps that `pointers` refers to.
             let mut maps = Vec::with_capacity(launch.arguments.len());
@@ -191,7 +251,7 @@ impl Device for Driver {
                     Argument::TensorMap(map) => ptr::from_mut(maps.push_mut(encode(map)?)).cast(),
                 });
             }
-            let handle = function.handle as sys::CUfunction;
+            let handle = function.handle();
             // SAFETY: there is one live value for each parameter, and the caller vouches for the memory.
             check(unsafe { sys::cuLaunchKernelEx(&config, handle, pointers.as_mut_ptr(), ptr::null_mut()) }, "launch")
         })

@@ -8,17 +8,15 @@ use crate::ir::{Kernel, Parameter, Register, Statement, Type};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, ".version 8.0\n.target sm_90a\n.address_size 64")?;
+        let (major, minor) = self.version();
+        writeln!(f, ".version {major}.{minor}\n.target sm_90a\n.address_size 64")?;
         writeln!(f, ".extern .shared .align 1024 .b8 shared[];")?;
         let parameters = self.parameters.iter().enumerate().map(|(index, kind)| match kind {
             Parameter::Scalar(ty) => format!("  .param .{} arg{index}", op::bits(*ty)),
             Parameter::TensorMap => format!("  .param .align 64 .b8 arg{index}[128]"),
         });
         writeln!(f, ".visible .entry {}(\n{}\n)", self.name, parameters.collect::<Vec<_>>().join(",\n"))?;
-        writeln!(f, ".maxntid {}, 1, 1\n.minnctapersm 1", self.threads)?;
-        if self.cluster > 1 {
-            writeln!(f, ".explicitcluster\n.reqnctapercluster {}, 1, 1", self.cluster)?;
-        }
+        writeln!(f, ".maxntid {}, 1, 1\n.minnctapersm {}", self.threads, self.residents)?;
         writeln!(f, "{{")?;
         for ty in [Type::Pred, Type::U32, Type::U64] {
             writeln!(f, "  .reg .{} {}<{}>;", op::bits(ty), prefix(ty), self.registers.len())?;

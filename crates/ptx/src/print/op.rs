@@ -168,7 +168,8 @@ impl Printer<'_> {
             Op::NamedBarrier { id, threads, wait } => {
                 format!("bar.{} {}, {threads};", if *wait { "sync" } else { "arrive" }, int(id))
             }
-            Op::SyncCluster => "barrier.cluster.arrive; barrier.cluster.wait;".into(),
+            Op::ClusterArrive => "barrier.cluster.arrive.relaxed;".into(),
+            Op::ClusterWait => "barrier.cluster.wait;".into(),
 
             Op::BarrierInit { at: address, arrivals } => {
                 format!("mbarrier.init.shared::cta.b64 {}, {arrivals};", at(address))
@@ -179,12 +180,6 @@ impl Printer<'_> {
             Op::BarrierArrive { at: address, expect_bytes: Some(bytes) } => {
                 format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, {}, {};", at(address), int(bytes))
             }
-            Op::BarrierArriveRemote { at: Address { base, offset }, rank } => format!(
-                "{{ .reg .b32 twin; mapa.shared::cluster.u32 twin, {}, {}; \
-                 mbarrier.arrive.shared::cluster.b64 _, [twin+{offset}]; }}",
-                reg(base),
-                int(rank)
-            ),
             Op::BarrierWait { at: address, parity } => format!(
                 "{{ .reg .pred done; {retry}: mbarrier.try_wait.parity.shared::cta.b64 done, {}, {}; \
                  @!done bra {retry}; }}",
@@ -194,13 +189,23 @@ impl Printer<'_> {
             Op::FenceBarrierInit => "fence.mbarrier_init.release.cluster;".into(),
             Op::FenceAsyncProxy => "fence.proxy.async.shared::cta;".into(),
 
-            Op::TensorLoad { to, map, at: coordinates, barrier, multicast } => {
+            Op::MapShared { dst, address, rank } => {
+                format!("mapa.shared::cluster.u32 {}, {}, {};", reg(dst), reg(address), int(rank))
+            }
+            Op::Send { to, values, barrier } => {
+                let name = format!("st.async.shared::cluster.mbarrier::complete_tx::bytes.v{}.b32", values.len());
+                format!("{name} {}, {}, {};", at(to), list(values.iter().map(int)), at(barrier))
+            }
+
+            Op::Copy { to, from, bytes } => {
+                format!("cp.async.cg.shared.global.L2::128B {}, {}, 16, {};", at(to), at(from), int(bytes))
+            }
+            Op::CopyArrive { at: address } => format!("cp.async.mbarrier.arrive.shared::cta.b64 {};", at(address)),
+            Op::CopyWait => "cp.async.wait_all;".into(),
+
+            Op::TensorLoad { to, map, at: coordinates, barrier } => {
                 let name = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes";
-                let operands = format!("{}, {}, {}", at(to), tensor(map, coordinates), at(barrier));
-                match multicast {
-                    None => format!("{name} {operands};"),
-                    Some(ctas) => format!("{name}.multicast::cluster {operands}, {ctas};"),
-                }
+                format!("{name} {}, {}, {};", at(to), tensor(map, coordinates), at(barrier))
             }
             Op::TensorStore { map, at: coordinates, from } => {
                 let name = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group";

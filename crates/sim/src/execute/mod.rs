@@ -1,6 +1,7 @@
 //! Runs one warp's instructions.
 
 mod arithmetic;
+mod copy;
 mod exchange;
 mod memory;
 mod sync;
@@ -21,6 +22,9 @@ use crate::warp::{Obstacle, Warp};
 
 /// The instructions that one warp may run before it counts as stuck in a loop.
 const MAX_STEPS: u64 = 1 << 25;
+
+/// As in hardware, shared addresses carry the CTA's rank in their top byte.
+const RANK_SHIFT: u32 = 24;
 
 /// Why a warp gave way to the others.
 pub enum Outcome {
@@ -110,15 +114,21 @@ impl Executor<'_> {
             Op::Elect { dst } => self.elect(dst),
             Op::SyncWarp => self.require_whole_warp(),
             Op::NamedBarrier { id, threads, wait } => return self.named_barrier(id, threads, wait),
-            Op::SyncCluster => return self.sync_cluster(),
+            Op::ClusterArrive => return self.cluster_arrive(),
+            Op::ClusterWait => return self.cluster_wait(),
 
             Op::BarrierInit { at, arrivals } => self.barrier_init(at, arrivals),
-            Op::BarrierArrive { at, expect_bytes } => return self.barrier_arrive(at, None, expect_bytes),
-            Op::BarrierArriveRemote { at, rank } => return self.barrier_arrive(at, Some(rank), None),
+            Op::BarrierArrive { at, expect_bytes } => return self.barrier_arrive(at, expect_bytes),
             Op::BarrierWait { at, parity } => return self.barrier_wait(at, parity),
             Op::FenceAsyncProxy => self.fence_async_proxy(),
 
-            Op::TensorLoad { to, map, ref at, barrier, multicast } => self.tensor_load(to, map, at, barrier, multicast),
+            Op::MapShared { dst, address, rank } => self.map_shared(dst, address, rank),
+            Op::Send { to, ref values, barrier } => self.send(to, values, barrier),
+            Op::Copy { to, from, bytes } => self.copy(to, from, bytes),
+            Op::CopyArrive { at } => self.copy_arrive(at),
+            Op::CopyWait => self.copy_wait(),
+
+            Op::TensorLoad { to, map, ref at, barrier } => self.tensor_load(to, map, at, barrier),
             Op::TensorStore { map, ref at, from } => self.tensor_store(map, at, from),
             Op::TensorPrefetch { map, ref at } => self.tensor_prefetch(map, at),
             Op::TensorMapPrefetch { map } => self.tensor_hint(map),
@@ -187,9 +197,8 @@ impl Executor<'_> {
         Ok(values[0])
     }
 
-    /// As in hardware, shared addresses carry the CTA's rank in their top byte.
     fn shared_window(&self) -> u32 {
-        (self.warp.place.rank as u32) << 24
+        (self.warp.place.rank as u32) << RANK_SHIFT
     }
 
     /// Addresses within the CTA's own shared memory.

@@ -12,17 +12,10 @@ use crate::warp::{Obstacle, Warp};
 
 pub(super) const MBARRIER_BYTES: u32 = 8;
 
-/// Arrives unless this is a retry, then waits if there is an `obstacle` to wait at.
-fn meet(warp: &mut Warp, meeting: &mut Meeting, obstacle: Option<Obstacle>) -> Result<Progress> {
-    if warp.obstacle.is_none() {
-        meeting.arrive(warp.agent, &warp.clock, obstacle.is_some())?;
-        warp.tick();
-    }
-    if let Some(obstacle) = obstacle {
-        let Some(clock) = meeting.try_leave(warp.agent) else { return Ok(Progress::Blocked(obstacle)) };
-        warp.clock.join(&clock);
-    }
-    Ok(Progress::Pause)
+fn leave(warp: &mut Warp, meeting: &mut Meeting, obstacle: Obstacle) -> Progress {
+    let Some(clock) = meeting.try_leave(warp.agent) else { return Progress::Blocked(obstacle) };
+    warp.clock.join(&clock);
+    Progress::Pause
 }
 
 impl Executor<'_> {
@@ -35,13 +28,22 @@ impl Executor<'_> {
             let agreed = meeting.present() == 0 || meeting.quorum == warps;
             ensure!(agreed, Invalid, "named barrier {id} is used for {warps} and for {} warps at once", meeting.quorum);
             meeting.quorum = warps;
+            meeting.arrive(self.warp.agent, &self.warp.clock, wait)?;
+            self.warp.tick();
         }
-        meet(self.warp, meeting, wait.then_some(Obstacle::NamedBarrier(id)))
+        Ok(if wait { leave(self.warp, meeting, Obstacle::NamedBarrier(id)) } else { Progress::Pause })
     }
 
-    pub(super) fn sync_cluster(&mut self) -> Result<Progress> {
+    pub(super) fn cluster_arrive(&mut self) -> Result<Progress> {
         self.require_whole_warp()?;
-        meet(self.warp, &mut self.cluster.barrier, Some(Obstacle::ClusterBarrier))
+        self.cluster.barrier.arrive(self.warp.agent, &self.warp.clock, true)?;
+        self.warp.tick();
+        Ok(Progress::Pause)
+    }
+
+    pub(super) fn cluster_wait(&mut self) -> Result<Progress> {
+        self.require_whole_warp()?;
+        Ok(leave(self.warp, &mut self.cluster.barrier, Obstacle::ClusterBarrier))
     }
 
     pub(super) fn barrier_init(&mut self, at: Address, arrivals: u32) -> Result {
@@ -56,23 +58,11 @@ impl Executor<'_> {
         })
     }
 
-    pub(super) fn barrier_arrive(
-        &mut self,
-        at: Address,
-        rank: Option<Source>,
-        bytes: Option<Source>,
-    ) -> Result<Progress> {
-        let own_rank = self.warp.place.rank;
+    pub(super) fn barrier_arrive(&mut self, at: Address, bytes: Option<Source>) -> Result<Progress> {
         let addresses = self.shared_addresses(at, MBARRIER_BYTES)?;
-        let ranks = self.read::<u32>(rank.unwrap_or(Source::Constant(own_rank as u64)))?;
         let bytes = self.read::<u32>(bytes.unwrap_or(Source::Constant(0)))?;
         self.each_lane(|Self { cluster, warp, .. }, lane| {
-            let rank = ranks[lane] as usize;
-            let cta = cluster.cta(rank)?;
-            if rank != own_rank {
-                cta.note_visit(warp.now());
-            }
-            cta.mbarrier(addresses[lane], &warp.clock)?.arrive(&warp.clock, bytes[lane])
+            cluster.ctas[warp.place.rank].mbarrier(addresses[lane], &warp.clock)?.arrive(&warp.clock, bytes[lane])
         })?;
         self.warp.tick();
         Ok(Progress::Pause)

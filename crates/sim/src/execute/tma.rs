@@ -90,20 +90,9 @@ impl Executor<'_> {
         })
     }
 
-    pub(super) fn tensor_load(
-        &mut self,
-        to: Address,
-        map: Register,
-        at: &[Source],
-        barrier: Address,
-        multicast: Option<u16>,
-    ) -> Result {
-        let barriers = self.shared_addresses(barrier, MBARRIER_BYTES)?;
-        let ranks = multicast.map_or(1 << self.warp.place.rank, u32::from);
-        self.each_lane(|this, lane| {
-            let transfer = this.transfer(map, at, to, lane)?;
-            lanes::each(ranks).try_for_each(|rank| this.load_tile(&transfer, rank, barriers[lane]))
-        })
+    pub(super) fn tensor_load(&mut self, to: Address, map: Register, at: &[Source], barrier: Address) -> Result {
+        let (barriers, rank) = (self.shared_addresses(barrier, MBARRIER_BYTES)?, self.warp.place.rank);
+        self.each_lane(|this, lane| this.load_tile(&this.transfer(map, at, to, lane)?, rank, barriers[lane]))
     }
 
     fn load_tile(&mut self, transfer: &Transfer, rank: usize, barrier: u32) -> Result {
@@ -184,7 +173,7 @@ impl Executor<'_> {
     }
 
     /// Nobody can have seen a load's write until it lands and gets its real time.
-    fn start_load(&mut self, rank: usize, barrier: u32) -> Result<Event> {
+    pub(super) fn start_load(&mut self, rank: usize, barrier: u32) -> Result<Event> {
         let agent = self.cluster.cta(rank)?.mbarrier(barrier, &self.warp.clock)?.agent;
         Ok(Event { agent, time: u32::MAX, ..self.warp.now() })
     }

@@ -1,5 +1,6 @@
 //! The simulator passes correct kernels, with the right results, and names the fault in broken ones.
 
+mod copies;
 mod faults;
 mod instructions;
 mod product;
@@ -13,10 +14,10 @@ use rapt_sim::Simulator;
 /// A verdict must not depend on the schedule.
 const SEEDS: Range<u64> = 0..8;
 
-fn launch<C>(device: &Simulator, program: &Program<C>, ctas: u32, call: &C) -> Result<(), DeviceError> {
+fn launch<C>(device: &Simulator, program: &Program<C>, [ctas, cluster]: [u32; 2], call: &C) -> Result<(), DeviceError> {
     let (function, arguments) = (device.load(&program.kernel)?, &program.arguments(call));
     // SAFETY: the simulator checks every access.
-    unsafe { device.launch(&Launch { function, ctas, arguments, stream: Stream::default() }) }
+    unsafe { device.launch(&Launch { function, ctas, cluster, arguments, stream: Stream::default() }) }
 }
 
 fn upload(device: &Simulator, bytes: &[u8]) -> u64 {
@@ -37,6 +38,7 @@ fn download<const SIZE: usize>(device: &Simulator, address: u64, count: usize) -
 struct Small {
     program: Program<u64>,
     ctas: u32,
+    cluster: u32,
 }
 
 impl Small {
@@ -46,13 +48,13 @@ impl Small {
             await_earlier_grids();
             body(buffer, shared);
         });
-        Self { program, ctas: 1 }
+        Self { program, ctas: 1, cluster: 1 }
     }
 
     fn run(&self, seed: u64) -> Result<Vec<i32>, DeviceError> {
         let device = Simulator::new(seed);
         let buffer = device.allocate(128)?;
-        launch(&device, &self.program, self.ctas, &buffer)?;
+        launch(&device, &self.program, [self.ctas, self.cluster], &buffer)?;
         Ok(download(&device, buffer, 32).into_iter().map(i32::from_le_bytes).collect())
     }
 }

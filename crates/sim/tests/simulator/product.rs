@@ -29,11 +29,9 @@ struct Product {
     format: Half,
     swizzle: Swizzle,
     operands: Operands,
-    cluster: u32,
 }
 
-const PRODUCT: Product =
-    Product { format: Half::BF16, swizzle: Swizzle::B128, operands: Operands::SharedByTransposed, cluster: 1 };
+const PRODUCT: Product = Product { format: Half::BF16, swizzle: Swizzle::B128, operands: Operands::SharedByTransposed };
 
 struct Maps {
     a: TensorMap,
@@ -57,29 +55,28 @@ impl Product {
     fn program(self) -> Program<Maps> {
         let (a_shape, out_shape) = (self.shape(64, DEPTH), self.shape(16, COLUMNS));
         let b_shape = self.shape(self.b_size().0, self.b_size().1);
-        record("product", 2 * WARPGROUP, self.cluster, |parameters: &mut Parameters<Maps>, shared| {
+        record("product", 2 * WARPGROUP, 1, |parameters: &mut Parameters<Maps>, shared| {
             let a_map = parameters.tensor_map(|maps| maps.a);
             let b_map = parameters.tensor_map(|maps| maps.b);
             let out_map = parameters.tensor_map(|maps| maps.out);
             let a_ring = Ring::new(shared, 1, a_shape.bytes(), 4);
-            let b_ring = Ring::clustered(shared, self.cluster, 2, b_shape.bytes(), 4);
+            let b_ring = Ring::new(shared, 2, b_shape.bytes(), 4);
             let (warp, first_row, zero) = (warp_index(), cta_index() * 64, var(0));
             let staging = shared.reserve(4 * out_shape.bytes()).plus(warp * out_shape.bytes() as i32);
             when(thread_index().eq(0), || shared.initialise_barriers());
-            sync_cluster();
+            sync_cta(2 * WARPGROUP);
             await_earlier_grids();
 
             let produce = || {
                 let slot = a_ring.sender().acquire();
                 slot.full.arrive_expecting(a_shape.bytes());
                 let at = [first_row + (LEAD - ROWS as i32), var(ROWS as i32), zero, zero];
-                a_map.load(a_shape.at(&slot.data), zero, at, slot.full, 1);
+                a_map.load(a_shape.at(&slot.data), at, slot.full);
                 let sender = b_ring.sender();
-                let share = (cta_index() & (self.cluster as i32 - 1)) * (b_shape.rows / self.cluster) as i32;
                 for_each(0, BLOCKS as i32, 1, |block| {
                     let slot = sender.acquire();
                     slot.full.arrive_expecting(b_shape.bytes());
-                    b_map.load(b_shape.at(&slot.data), share, [share, block, zero, zero], slot.full, self.cluster);
+                    b_map.load(b_shape.at(&slot.data), [zero, block, zero, zero], slot.full);
                 });
             };
             let consume = || {
@@ -99,9 +96,6 @@ impl Product {
                 });
             };
             branch(warp.lt(4), consume, || when(elect() & warp.eq(4), produce));
-            if self.cluster > 1 {
-                sync_cluster();
-            }
         })
     }
 
@@ -151,10 +145,10 @@ impl Product {
             strides: [row_bytes, row_bytes, 0, 0],
             ..self.map(a_address - LEAD as u64 * row_bytes, (ROWS, DEPTH), 64)
         };
-        let b_map = self.map(b_address, self.b_size(), self.b_size().0.next_multiple_of(16) / self.cluster);
+        let b_map = self.map(b_address, self.b_size(), self.b_size().0.next_multiple_of(16));
         let mut maps = Maps { a: ragged, b: b_map, out: self.map(out, (ROWS, COLUMNS), 16) };
         edit_maps(&mut maps);
-        launch(&device, program, CTAS, &maps)?;
+        launch(&device, program, [CTAS, 1], &maps)?;
 
         for (index, found) in (0..count).zip(download(&device, out, count as usize)) {
             let (block, row, column) = (index / COLUMNS / ROWS, index / COLUMNS % ROWS, index % COLUMNS);
@@ -207,8 +201,8 @@ fn is_barrier_wait(op: &Op) -> bool {
 fn every_layout_gives_the_exact_product() {
     for swizzle in [Swizzle::B32, Swizzle::B64, Swizzle::B128] {
         for operands in [Operands::SharedByTransposed, Operands::RegistersByTransposed, Operands::RegistersByPlain] {
-            for (format, cluster) in [(Half::BF16, 1), (Half::F16, 2)] {
-                let product = Product { format, swizzle, operands, cluster };
+            for format in [Half::BF16, Half::F16] {
+                let product = Product { format, swizzle, operands };
                 let program = product.program();
                 for seed in SEEDS {
                     product.run(&program, seed, |_| {}).unwrap_or_else(|fault| panic!("{product:?}: {fault}"));
@@ -233,7 +227,7 @@ fn a_missing_wait_for_an_empty_slot() {
 #[test]
 fn a_missing_barrier_after_initialisation() {
     PRODUCT.assert_omission_reports(
-        |op| *op == Op::SyncCluster,
+        |op| matches!(op, Op::NamedBarrier { .. }),
         0,
         &["race:|uninitialised read:", "mbarrier", "BarrierWait"],
     );
@@ -280,12 +274,6 @@ fn a_missing_release_deadlocks() {
 fn a_missing_copy_deadlocks() {
     let load = |op: &Op| matches!(op, Op::TensorLoad { .. });
     PRODUCT.assert_omission_reports(load, 0, &["deadlock", "0 of 1 arrivals and 8192 bytes"]);
-}
-
-#[test]
-fn a_cta_that_exits_before_its_peer_is_done_with_it() {
-    let product = Product { cluster: 2, ..PRODUCT };
-    product.assert_omission_reports(|op| *op == Op::SyncCluster, 1, &["unfinished work"]);
 }
 
 #[test]
