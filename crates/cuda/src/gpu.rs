@@ -100,9 +100,15 @@ impl Gpu {
     ///
     /// # Safety
     /// `kernel` and `stream` belong to this GPU, and `call` describes memory that stays valid until the kernel ends.
-    pub(crate) unsafe fn launch(&self, kernel: &Compiled, ctas: u32, call: &Call, stream: Stream) -> Result<()> {
+    pub(crate) unsafe fn launch(
+        &self,
+        kernel: &Compiled,
+        [ctas, cluster]: [u32; 2],
+        call: &Call,
+        stream: Stream,
+    ) -> Result<()> {
         let launch =
-            Launch { function: kernel.function, ctas, cluster: 1, arguments: &kernel.program.arguments(call), stream };
+            Launch { function: kernel.function, ctas, cluster, arguments: &kernel.program.arguments(call), stream };
         // SAFETY: the caller's promise.
         unsafe { self.device().launch(&launch) }.map_err(device_error)
     }

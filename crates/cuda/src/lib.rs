@@ -12,7 +12,8 @@ mod serving;
 
 pub use gpu::Gpu;
 pub use kernels::hopper::forward::Tiling;
-pub use plan::{ptx, tilings};
+pub use kernels::schedule::Split;
+pub use plan::{estimate, ptx, tilings};
 pub use prepared::Prepared;
 pub use rapt_ptx::device::{Device, DeviceError, Properties, Stream, Swizzle};
 pub use runtime::driver_version;

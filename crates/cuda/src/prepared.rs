@@ -15,8 +15,8 @@ use crate::{Gpu, Tiling};
 pub struct Prepared {
     gpu: Gpu,
     plan: Arc<Plan>,
-    /// Each kernel to launch, and its number of CTAs.
-    launches: Vec<(Arc<Compiled>, u32)>,
+    /// Each kernel to launch, and its CTAs in all and in a cluster.
+    launches: Vec<(Arc<Compiled>, [u32; 2])>,
 }
 
 impl Prepared {
@@ -31,8 +31,16 @@ impl Prepared {
     }
 
     fn compile(gpu: &Gpu, plan: Plan) -> Result<Self> {
-        let launches = plan.launches().into_iter().map(|(kind, ctas)| Ok((gpu.compile(kind)?, ctas)));
+        let launches = plan.launches().into_iter().map(|(kind, ctas)| {
+            let ctas = [ctas, plan.cluster(&kind)];
+            Ok((gpu.compile(kind)?, ctas))
+        });
         Ok(Self { gpu: gpu.clone(), launches: launches.collect::<Result<_>>()?, plan: Arc::new(plan) })
+    }
+
+    /// What was chosen and why, in several lines.
+    pub fn explain(&self) -> String {
+        self.plan.explain(self.gpu.device().properties())
     }
 
     /// How much scratch [`Prepared::run`] needs; usually none.

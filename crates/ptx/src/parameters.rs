@@ -2,7 +2,7 @@
 
 use crate::device::{Argument, TensorMap};
 use crate::ir::{Op, Parameter};
-use crate::{I32, Reg, Scalar, TensorMapParameter, U32};
+use crate::{I32, Pred, Reg, Scalar, TensorMapParameter, U32};
 
 type Binder<C> = Box<dyn Fn(&C) -> Argument + Send + Sync>;
 
@@ -68,6 +68,15 @@ impl Divisor {
     pub fn constant(value: i32) -> Self {
         let (multiplier, shift) = reciprocal(value);
         Self { value: crate::var(value), multiplier: crate::var(multiplier), shift: crate::var(shift) }
+    }
+
+    /// This divisor where `condition` holds, and `other` elsewhere.
+    pub fn or(self, condition: Pred, other: Self) -> Self {
+        Self {
+            value: condition.select(self.value, other.value),
+            multiplier: condition.select(self.multiplier, other.multiplier),
+            shift: condition.select(self.shift, other.shift),
+        }
     }
 
     /// The quotient and remainder of a number that is not negative.

@@ -260,6 +260,11 @@ impl Fragments {
         Self(self.0[..columns as usize / 4].to_vec())
     }
 
+    /// The registers, each of which holds two columns of a row.
+    pub fn pairs(&self) -> &[U32] {
+        &self.0
+    }
+
     /// Overwrites the matrix.
     pub fn set(&self, other: &Self) {
         self.0.iter().zip(&other.0).for_each(|(pair, &value)| pair.set(value));

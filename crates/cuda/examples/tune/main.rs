@@ -1,16 +1,22 @@
 //! Times tilings against each other: the measurements behind the tile classes and the cost model.
 //!
-//! Each line of standard input is a problem and, after a colon, tilings (the planner's classes if there are none):
+//! Each line of standard input is a problem and, after a colon, tilings. `*`, or no colon, stands for the planner's.
 //!
 //! ```text
 //! bf16 causal bhsd 4 1024 16 16 128 : c2n128w64s2q2to c3n80w48s3q1t
+//! bf16 causal packed 1 512x4096,60*1x2000 32 8 128 page16
 //! ```
 //!
-//! The problem is type, `causal` or `full`, layout, batch, tokens, heads, key heads and width. The layout `packed` takes
-//! a comma-separated list of lengths for tokens. [`notation`] explains tilings. The first argument is the job:
+//! The problem is type, `causal` or `full`, layout, batch, lengths, heads, key heads and width. A length is tokens, or
+//! queries `x` keys; the layout `packed` takes a list. Then come any of `uneven`, `pageN`, `mask`, `invariant`, `vN`
+//! (the values' width), `latent` (they lie in the keys) and `qv`. [`notation`] explains tilings. The first argument is
+//! the job:
 //!
-//! - `time` prints microseconds for each tiling.
+//! - `time` prints microseconds for each tiling, and `cold` does so with the cache emptied before each call. `WRONG`
+//!   marks a tiling whose output differs from the first's.
+//! - `host` prints the host's microseconds to queue a call.
 //! - `check` and `simulate` print each tiling's error against float64, on a small problem of the same structure.
+//! - `estimate` prints the cost model's clocks.
 //! - `ptx FOLDER` writes each kernel, for `ptxas`.
 
 mod clock;
@@ -20,48 +26,91 @@ mod tensors;
 use std::error::Error;
 use std::sync::Arc;
 
+use clock::Clock;
 use notation::Case;
+use rapt_core::{Addresses, Problem};
 use rapt_cuda::{Gpu, Prepared};
+use rayon::prelude::*;
 use tensors::Tensors;
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+/// Of a relative L2 error: a few roundings to bfloat16.
+const TOLERANCE: f64 = 6e-3;
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let cases = std::io::stdin().lines().map(|line| Case::parse(&line?)).collect::<Result<Vec<_>>>()?;
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["time"] => time(&Gpu::open(0)?, &cases),
+        ["time"] => time(&cases, Clock::warm),
+        ["cold"] => time(&cases, Clock::cold),
+        ["host"] => time(&cases, Clock::host),
         ["check"] => check(&Gpu::open(0)?, &cases),
-        ["simulate"] => check(&Gpu::new(Arc::new(rapt_sim::Simulator::new(0))), &cases),
+        ["simulate"] => check(&Gpu::new(Arc::new(rapt_sim::Simulator::new(0).with_multiprocessors(24))), &cases),
+        ["estimate"] => estimate(&cases),
         ["ptx", folder] => write_ptx(folder, &cases),
-        _ => Err("the job must be time, check, simulate or ptx FOLDER".into()),
+        _ => Err("the job must be time, cold, host, check, simulate, estimate or ptx FOLDER".into()),
     }
 }
 
-fn time(gpu: &Gpu, cases: &[Case]) -> Result<()> {
-    let problems = cases.iter().map(Case::problem).collect::<Result<Vec<_>>>()?;
-    let tensors = Tensors::random(gpu, &problems)?;
-    let clock = clock::Clock::new()?;
-    for (case, problem) in cases.iter().zip(&problems) {
-        let plans = case.tilings.iter().map(|(_, tiling)| Prepared::with_tiling(gpu, problem, *tiling));
-        let plans = plans.collect::<std::result::Result<Vec<_>, _>>()?;
-        let times = clock.race(&plans, &tensors.addresses(gpu, case, problem)?, tensors.workspace)?;
-        let times = case.tilings.iter().zip(times).map(|((name, _), time)| format!(" {name}={time:.2}"));
-        println!("{} :{}", case.name, times.collect::<String>());
+/// A plan for each of each case's tilings, compiled in parallel.
+fn prepare(gpu: &Gpu, cases: &[Case]) -> Result<Vec<(Problem, Vec<Prepared>)>> {
+    let prepare = |case: &Case| {
+        let problem = case.problem()?;
+        let plans = case.tilings.par_iter().map(|(_, tiling)| Prepared::with_tiling(gpu, &problem, *tiling));
+        let plans = plans.collect::<std::result::Result<_, _>>()?;
+        Ok((problem, plans))
+    };
+    cases.par_iter().map(prepare).collect()
+}
+
+fn relative_error(found: &[f64], expected: &[f64]) -> f64 {
+    let squares = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2));
+    (squares.sum::<f64>() / expected.iter().map(|x| x * x).sum::<f64>()).sqrt()
+}
+
+fn time(cases: &[Case], race: fn(&Clock, &[Prepared], &Addresses, u64) -> Result<Vec<f32>>) -> Result<()> {
+    let (gpu, clock) = (&Gpu::open(0)?, Clock::new()?);
+    for cases in cases.chunk_by(|a, b| a.dtype == b.dtype) {
+        let (problems, plans): (Vec<_>, Vec<_>) = prepare(gpu, cases)?.into_iter().unzip();
+        let tensors = Tensors::random(gpu, cases[0].dtype, &problems)?;
+        for ((case, problem), plans) in cases.iter().zip(&problems).zip(&plans) {
+            let addresses = tensors.addresses(gpu, case, problem)?;
+            let first = tensors.output(gpu, problem, &plans[0], &addresses)?;
+            print!("{} :", case.name);
+            for (((name, _), plan), time) in
+                case.tilings.iter().zip(plans).zip(race(&clock, plans, &addresses, tensors.workspace)?)
+            {
+                let agrees = relative_error(&tensors.output(gpu, problem, plan, &addresses)?, &first) < TOLERANCE;
+                print!(" {name}={time:.2}{}", if agrees { "" } else { ",WRONG" });
+            }
+            println!();
+        }
     }
     Ok(())
 }
 
 fn check(gpu: &Gpu, cases: &[Case]) -> Result<()> {
-    for case in cases.iter().map(Case::small) {
-        let problem = case.problem()?;
-        let tensors = Tensors::random(gpu, std::slice::from_ref(&problem))?;
-        let expected = tensors.reference(&case, &problem);
-        for (name, tiling) in &case.tilings {
-            let plan = Prepared::with_tiling(gpu, &problem, *tiling)?;
-            let error = tensors.error(gpu, &case, &problem, &plan, &expected)?;
-            println!("{} : {name} {error:.1e} {}", case.name, if error < 4e-3 { "ok" } else { "WRONG" });
+    let cases: Vec<_> = cases.iter().map(Case::small).collect();
+    for (case, (problem, plans)) in cases.iter().zip(prepare(gpu, &cases)?) {
+        let tensors = Tensors::random(gpu, case.dtype, std::slice::from_ref(&problem))?;
+        let (expected, addresses) = (tensors.reference(case, &problem), tensors.addresses(gpu, case, &problem)?);
+        for ((name, _), plan) in case.tilings.iter().zip(plans) {
+            print!("{} : {name} ", case.name);
+            let error = relative_error(&tensors.output(gpu, &problem, &plan, &addresses)?, &expected);
+            println!("{error:.1e} {}", if error < TOLERANCE { "ok" } else { "WRONG" });
         }
+    }
+    Ok(())
+}
+
+fn estimate(cases: &[Case]) -> Result<()> {
+    for case in cases {
+        print!("{} :", case.name);
+        for (name, tiling) in &case.tilings {
+            print!(" {name}={:.0}", rapt_cuda::estimate(&case.problem()?, *tiling)?);
+        }
+        println!();
     }
     Ok(())
 }
@@ -69,8 +118,10 @@ fn check(gpu: &Gpu, cases: &[Case]) -> Result<()> {
 fn write_ptx(folder: &str, cases: &[Case]) -> Result<()> {
     for case in cases {
         for (name, tiling) in &case.tilings {
-            match rapt_cuda::ptx(&case.problem()?, Some(*tiling)).map(|kernels| kernels.concat()) {
-                Ok(text) => std::fs::write(format!("{folder}/{}-{name}.ptx", case.structure()), text)?,
+            match rapt_cuda::ptx(&case.problem()?, Some(*tiling)) {
+                Ok(kernels) => kernels.iter().enumerate().try_for_each(|(index, text)| {
+                    std::fs::write(format!("{folder}/{}-{name}-{index}.ptx", case.structure()), text)
+                })?,
                 Err(error) => eprintln!("{}: {error}", case.structure()),
             }
         }

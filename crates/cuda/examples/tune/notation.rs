@@ -1,10 +1,11 @@
 //! Reads problems and tilings.
 //!
 //! A tiling is letters with numbers: `c` consumers, `n` keys in a block, `w` keys in a narrow block, `s` stages, `q`
-//! query slots, `p` staged panels and `z` swizzle bytes; and the flags `t` (turns) and `o` (overlap).
+//! query slots, `p` staged panels, `z` swizzle bytes, `r` residents, and `k` CTAs in a cluster or `g` rounds of pieces
+//! in the workspace; and the flags `t` (turns) and `o` (overlap).
 
 use rapt_core::{DType, Layout, Operand, Operands, Options, Problem, TensorSpec};
-use rapt_cuda::{Swizzle, Tiling};
+use rapt_cuda::{Split, Swizzle, Tiling};
 
 use crate::Result;
 
@@ -14,34 +15,40 @@ pub struct Case {
     pub dtype: DType,
     causal: bool,
     layout: String,
-    batch: usize,
-    pub lengths: Vec<usize>,
+    /// The queries and keys of each sequence.
+    lengths: Vec<[usize; 2]>,
     heads: [usize; 2],
     width: usize,
+    extras: Vec<String>,
     pub tilings: Vec<(String, Tiling)>,
 }
 
 impl Case {
     pub fn parse(line: &str) -> Result<Self> {
-        let (name, tilings) = line.split_once(':').unwrap_or((line, ""));
-        let [dtype, mask, layout, batch, lengths, heads, kv_heads, width] =
-            name.split_whitespace().collect::<Vec<_>>()[..]
+        let (name, tilings) = line.split_once(':').unwrap_or((line, "*"));
+        let words: Vec<_> = name.split_whitespace().collect();
+        let Some((&[dtype, mask, layout, batch, lengths, heads, kv_heads, width], extras)) = words.split_first_chunk()
         else {
-            return Err(format!("a problem is eight words, not {name:?}").into());
+            return Err(format!("a problem is at least eight words, not {name:?}").into());
         };
         let mut case = Self {
             name: name.trim().into(),
             dtype: if dtype == "bf16" { DType::BF16 } else { DType::F16 },
             causal: mask == "causal",
             layout: layout.into(),
-            batch: batch.parse()?,
-            lengths: lengths.split(',').map(str::parse).collect::<std::result::Result<_, _>>()?,
+            lengths: sequences(lengths)?.repeat(batch.parse()?),
             heads: [heads.parse()?, kv_heads.parse()?],
             width: width.parse()?,
-            tilings: tilings.split_whitespace().map(|word| Ok((word.into(), tiling(word)?))).collect::<Result<_>>()?,
+            extras: extras.iter().map(|&word| word.into()).collect(),
+            tilings: Vec::new(),
         };
-        if case.tilings.is_empty() {
-            case.tilings = rapt_cuda::tilings(&case.problem()?)?.into_iter().map(|t| (spell(t), t)).collect();
+        if case.has("uneven") {
+            let mut random = fastrand::Rng::with_seed(0);
+            case.lengths[1..].iter_mut().for_each(|[_, keys]| *keys = random.usize(*keys / 4..=*keys));
+        }
+        for word in tilings.split_whitespace() {
+            let found = if word == "*" { rapt_cuda::tilings(&case.problem()?)? } else { vec![tiling(word)?] };
+            case.tilings.extend(found.into_iter().map(|tiling| (spell(tiling), tiling)));
         }
         Ok(case)
     }
@@ -49,42 +56,113 @@ impl Case {
     /// What decides the kernel's code.
     pub fn structure(&self) -> String {
         let storage = if self.is_packed() { "packed" } else { "dense" };
-        format!("{}-{}-{storage}-{}", self.dtype, if self.causal { "causal" } else { "full" }, self.width)
+        let base = format!("{}-{}-{storage}-{}", self.dtype, if self.causal { "causal" } else { "full" }, self.width);
+        self.extras.iter().fold(base, |name, extra| name + "-" + extra)
     }
 
     /// A problem of the same structure whose reference is quick.
     pub fn small(&self) -> Self {
-        let lengths =
-            if self.is_packed() { vec![333, 0, 70, 129, 1] } else { vec![self.lengths[0].min(1000) % 500 + 70] };
-        Self { name: self.structure(), batch: 3, lengths, heads: [3, 3], ..self.clone() }
+        let [queries, keys] = self.lengths[0].map(|length| length.min(1000) % 500 + 3);
+        let lengths = match self.is_packed() {
+            true => vec![[133, 333], [0, 0], [1, 2500], [3, 129], [1, 1]],
+            false if self.has("uneven") => vec![[queries, keys + 2500], [queries, keys]],
+            false => vec![[queries, keys + 300]; 2],
+        };
+        let group = (self.heads[0] / self.heads[1]).min(6);
+        Self { name: self.structure(), lengths, heads: [2 * group, 2], ..self.clone() }
     }
 
     pub fn problem(&self) -> Result<Problem> {
         let layout = if self.layout == "bhsd" { Layout::Bhsd } else { Layout::Bshd };
-        let options = Options { layout, causal: self.causal, ..Options::default() };
-        let spec = |operand, heads| {
-            let (batch, tokens, width) = (self.batch, self.lengths.iter().sum(), self.width);
-            let shape = match layout {
-                _ if self.is_packed() => vec![tokens, heads, width],
-                Layout::Bhsd => vec![batch, heads, tokens, width],
-                Layout::Bshd => vec![batch, tokens, heads, width],
-            };
-            TensorSpec::contiguous(operand, self.dtype, &shape)
+        let (v_in_k, batch_invariant) = (self.has("latent"), self.has("invariant"));
+        let options = Options { layout, causal: self.causal, v_in_k, batch_invariant, ..Options::default() };
+        let (batch, v_width) = (self.lengths.len(), self.number("v").unwrap_or(self.width));
+        let shape = |side: usize, width| match (self.number("page").filter(|_| side == 1), layout) {
+            (None, _) if self.is_packed() => vec![self.boundaries(side)[batch] as usize, self.heads[side], width],
+            (page, layout) => {
+                let (entries, tokens) = page.map_or((batch, self.longest(side)), |page| (batch * self.pages(), page));
+                let mut shape = vec![entries, tokens, self.heads[side], width];
+                shape[1..3].rotate_left(usize::from(layout == Layout::Bhsd));
+                shape
+            }
         };
         let mut specs = Operands::default();
-        for (operand, heads) in [Operand::Q, Operand::Out, Operand::K, Operand::V].into_iter().zip([0, 0, 1, 1]) {
-            specs.set(operand, spec(operand, self.heads[heads])?);
+        let mut add = |operand, dtype, shape: &[usize]| {
+            TensorSpec::contiguous(operand, dtype, shape).map(|spec| specs.set(operand, spec))
+        };
+        add(Operand::Q, self.dtype, &shape(0, self.width))?;
+        add(Operand::K, self.dtype, &shape(1, self.width))?;
+        add(Operand::V, self.dtype, &shape(1, v_width))?;
+        add(Operand::Out, self.dtype, &shape(0, v_width))?;
+        if self.has("qv") {
+            add(Operand::Qv, self.dtype, &shape(0, v_width))?;
+        }
+        if self.has("mask") {
+            add(Operand::Mask, DType::Bool, &[self.longest(0), self.longest(1)])?;
+        }
+        for (operand, entries) in self.tables() {
+            let shape = if operand == Operand::PageTable { vec![batch, self.pages()] } else { vec![entries.len()] };
+            add(operand, DType::I32, &shape)?;
+        }
+        if v_in_k {
+            let v = TensorSpec::new(Operand::V, self.dtype, &shape(1, v_width), specs[Operand::K].strides(), true)?;
+            specs.set(Operand::V, v);
         }
         specs.set(Operand::Lse, options.lse_spec(&specs[Operand::Q])?);
-        for operand in [Operand::CuSeqlensQ, Operand::CuSeqlensK].into_iter().filter(|_| self.is_packed()) {
-            specs.set(operand, TensorSpec::contiguous(operand, DType::I32, &[self.lengths.len() + 1])?);
-        }
         Ok(Problem::new(&options, &specs)?)
+    }
+
+    /// The values of the lengths and of the page table.
+    pub fn tables(&self) -> Vec<(Operand, Vec<i32>)> {
+        let is_paged = self.number("page").is_some();
+        let mut pages: Vec<i32> = (0..(self.lengths.len() * self.pages()) as i32).collect();
+        fastrand::Rng::with_seed(0).shuffle(&mut pages);
+        let used = self.lengths.iter().map(|&[_, keys]| keys as i32).collect();
+        let tables = [
+            (self.is_packed(), Operand::CuSeqlensQ, self.boundaries(0)),
+            (self.is_packed() && !is_paged, Operand::CuSeqlensK, self.boundaries(1)),
+            (is_paged || self.has("uneven"), Operand::SequsedK, used),
+            (is_paged, Operand::PageTable, pages),
+        ];
+        tables.into_iter().filter(|(is_given, ..)| *is_given).map(|(_, operand, values)| (operand, values)).collect()
+    }
+
+    fn boundaries(&self, side: usize) -> Vec<i32> {
+        let sum = |count| self.lengths[..count].iter().map(|lengths: &[usize; 2]| lengths[side] as i32).sum();
+        (0..=self.lengths.len()).map(sum).collect()
+    }
+
+    fn longest(&self, side: usize) -> usize {
+        self.lengths.iter().map(|lengths| lengths[side]).max().unwrap_or(0)
+    }
+
+    /// Of each sequence.
+    fn pages(&self) -> usize {
+        self.number("page").map_or(0, |page| self.longest(1).div_ceil(page))
     }
 
     fn is_packed(&self) -> bool {
         self.layout == "packed"
     }
+
+    fn has(&self, extra: &str) -> bool {
+        self.extras.iter().any(|word| word == extra)
+    }
+
+    fn number(&self, extra: &str) -> Option<usize> {
+        self.extras.iter().find_map(|word| word.strip_prefix(extra)?.parse().ok())
+    }
+}
+
+/// Reads a list such as `512,60*1x4096`.
+fn sequences(text: &str) -> Result<Vec<[usize; 2]>> {
+    let mut sequences = Vec::new();
+    for item in text.split(',') {
+        let (count, lengths) = item.split_once('*').unwrap_or(("1", item));
+        let (queries, keys) = lengths.split_once('x').unwrap_or((lengths, lengths));
+        sequences.extend(vec![[queries.parse()?, keys.parse()?]; count.parse()?]);
+    }
+    Ok(sequences)
 }
 
 fn tiling(word: &str) -> Result<Tiling> {
@@ -106,12 +184,24 @@ fn tiling(word: &str) -> Result<Tiling> {
             64 => Swizzle::B64,
             _ => Swizzle::B128,
         },
+        residents: number('r', 1)?,
+        split: match (word.contains('k'), word.contains('g')) {
+            (true, _) => Split::Cluster(number('k', 1)?),
+            (_, true) => Split::Workspace(number('g', 0)?),
+            _ => Split::Never,
+        },
     })
 }
 
 fn spell(tiling: Tiling) -> String {
-    let Tiling { consumers, block_keys, narrow_keys, stages, q_slots, staged_panels, swizzle, .. } = tiling;
+    let Tiling { consumers, block_keys, narrow_keys, stages, q_slots, staged_panels, swizzle, residents, .. } = tiling;
     let flags = [(tiling.takes_turns, 't'), (tiling.overlap, 'o')];
     let flags: String = flags.into_iter().filter_map(|(is_set, letter)| is_set.then_some(letter)).collect();
-    format!("c{consumers}n{block_keys}w{narrow_keys}s{stages}q{q_slots}p{staged_panels}z{}{flags}", swizzle as u32)
+    let split = match tiling.split {
+        Split::Never => String::new(),
+        Split::Cluster(size) => format!("k{size}"),
+        Split::Workspace(rounds) => format!("g{rounds}"),
+    };
+    let buffers = format!("s{stages}q{q_slots}p{staged_panels}z{}", swizzle as u32);
+    format!("c{consumers}n{block_keys}w{narrow_keys}{buffers}{flags}r{residents}{split}")
 }

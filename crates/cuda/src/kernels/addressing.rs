@@ -147,27 +147,45 @@ fn narrow(bits: U64) -> F32 {
 pub struct Tiles {
     map: TensorMapParameter,
     pub shape: TileShape,
+    /// The tokens that one copy moves.
+    box_rows: I32,
+    /// Whether each token's rows are neighbouring heads.
+    packs_heads: bool,
 }
 
 impl Tiles {
     pub fn declare(parameters: &mut Parameters<Call>, operand: Operand, shape: TileShape) -> Self {
-        let box_rows = shape.rows;
+        let map = parameters.tensor_map(move |call| tensor_map(call.tensor(operand), shape, shape.rows));
+        Self { map, shape, box_rows: var(shape.rows as i32), packs_heads: false }
+    }
+
+    /// Tiles that are loaded a run of `rows` at a time.
+    pub fn declare_in_runs(
+        parameters: &mut Parameters<Call>,
+        operand: Operand,
+        shape: TileShape,
+        rows: impl Fn(&Call) -> u32 + Copy + Send + Sync + 'static,
+    ) -> Self {
+        let map = parameters.tensor_map(move |call| tensor_map(call.tensor(operand), shape, rows(call)));
+        Self { map, shape, box_rows: parameters.scalar(move |call| rows(call) as i32), packs_heads: false }
+    }
+
+    /// Tiles with the grid's packing of heads.
+    pub fn declare_packed(parameters: &mut Parameters<Call>, operand: Operand, shape: TileShape) -> Self {
+        let tokens = move |call: &Call| shape.rows >> call.grid(0).packing;
         let map = parameters.tensor_map(move |call| {
-            let (address, view) = call.tensor(operand);
-            // An empty tensor may have any address and strides. No tile of it is ever moved.
-            let (address, strides) = if view.shape.contains(&0) { (256, [0; 4]) } else { (address, view.strides) };
-            let [entries, heads, tokens, width] = view.shape.map(|size| size.max(1) as u64);
-            let [entry, head, token, _] = strides.map(|stride| 2 * stride as u64);
-            TensorMap {
-                address: address.wrapping_sub(u64::from(box_rows) * token),
-                element_bytes: 2,
-                shape: [width, box_rows.into(), tokens + 1, heads, entries],
-                strides: [token, token, head, entry],
-                tile: [shape.panel_columns(), box_rows, 1, 1, 1],
-                swizzle: shape.swizzle,
-            }
+            let mut map = tensor_map(call.tensor(operand), shape, tokens(call));
+            map.tile[3] = shape.rows / tokens(call);
+            map.shape[1..4].rotate_right(1);
+            map.strides[..3].rotate_right(1);
+            map.tile[1..4].rotate_right(1);
+            map
         });
-        Self { map, shape }
+        Self { map, shape, box_rows: parameters.scalar(move |call| tokens(call) as i32), packs_heads: true }
+    }
+
+    pub fn box_rows(&self) -> I32 {
+        self.box_rows
     }
 
     pub fn warm(&self) {
@@ -197,9 +215,23 @@ impl Tiles {
     }
 
     fn window(&self, rows: Rows, first: I32) -> [I32; 4] {
-        let box_rows = self.shape.rows as i32;
-        let end = (first + box_rows).min(rows.count);
-        let missing = first + box_rows - end;
-        [missing, rows.start + end, rows.head, rows.entry]
+        let end = (first + self.box_rows).min(rows.count);
+        let (missing, slide) = (first + self.box_rows - end, rows.start + end);
+        if self.packs_heads { [rows.head, missing, slide, rows.entry] } else { [missing, slide, rows.head, rows.entry] }
+    }
+}
+
+fn tensor_map((address, view): (u64, View), shape: TileShape, box_rows: u32) -> TensorMap {
+    // An empty tensor may have any address and strides. No tile of it is ever moved.
+    let (address, strides) = if view.shape.contains(&0) { (256, [0; 4]) } else { (address, view.strides) };
+    let [entries, heads, tokens, width] = view.shape.map(|size| size.max(1) as u64);
+    let [entry, head, token, _] = strides.map(|stride| 2 * stride as u64);
+    TensorMap {
+        address: address.wrapping_sub(u64::from(box_rows) * token),
+        element_bytes: 2,
+        shape: [width, box_rows.into(), tokens + 1, heads, entries],
+        strides: [token, token, head, entry],
+        tile: [shape.panel_columns(), box_rows, 1, 1, 1],
+        swizzle: shape.swizzle,
     }
 }

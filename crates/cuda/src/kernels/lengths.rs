@@ -59,7 +59,12 @@ impl Extent {
 
     /// One past the last key that any query of the unit from `first_row` sees.
     pub fn unit_key_end(self, first_row: I32) -> I32 {
-        let last_row = (first_row + UNIT_ROWS).min(self.queries) - 1;
+        self.run_key_end(first_row, var(UNIT_ROWS))
+    }
+
+    /// One past the last key that any of `count` queries from `first_row` sees.
+    pub fn run_key_end(self, first_row: I32, count: I32) -> I32 {
+        let last_row = (first_row + count).min(self.queries) - 1;
         first_row.lt(self.queries).select(self.key_end(last_row), 0)
     }
 }
@@ -80,7 +85,7 @@ pub fn partition_point(end: I32, is_before: impl FnOnce(I32) -> Pred) -> I32 {
 /// The queries' or the keys' side of a batch.
 pub struct Lengths {
     pub sequences: Sequences,
-    slots: I32,
+    capacity: Capacity<I32>,
     tables: Operands<(Elements, DType)>,
 }
 
@@ -94,16 +99,27 @@ impl Lengths {
     }
 
     fn declare(parameters: &mut Parameters<Call>, structure: &Structure, sequences: Sequences, side: Operand) -> Self {
-        let slots = parameters.scalar(move |call| call.problem().views[side].shape[2] as i32);
+        let capacity = Capacity {
+            entries: parameters.scalar(move |call| call.problem().capacity(side).entries as i32),
+            page: parameters.scalar(move |call| call.problem().capacity(side).page as i32),
+        };
         let tables = [boundaries(sequences), sequences.skipped, sequences.used].into_iter().flatten();
         let tables = tables.map(|table| (table, (Elements::declare(parameters, table), structure.dtypes[table])));
-        Self { sequences, slots, tables: tables.collect() }
+        Self { sequences, capacity, tables: tables.collect() }
     }
 
     /// Where `sequence` lies.
     pub fn span(&self, sequence: I32) -> Span<I32> {
-        let capacity = Capacity { entries: Int(self.slots), page: Int::constant(1) };
-        let span = self.sequences.span(Int(sequence), capacity, |entry| Int(self.read(entry.operand, entry.index.0)));
+        self.inspect_span(sequence, |_, _, _| {})
+    }
+
+    /// Likewise, and shows `inspect` each value that is read, with its operand and whether it is out of range.
+    pub fn inspect_span(&self, sequence: I32, mut inspect: impl FnMut(Pred, Operand, I32)) -> Span<I32> {
+        let span = self.sequences.span(Int(sequence), self.capacity.map(Int), |entry| {
+            let value = self.read(entry.operand, entry.index.0);
+            inspect(value.lt(entry.low.0) | value.gt(entry.high.0), entry.operand, value);
+            Int(value)
+        });
         Span { start: span.start.0, len: span.len.0, room: span.room.0 }
     }
 
@@ -115,8 +131,8 @@ impl Lengths {
     /// One of those runs, as a sequence without tokens.
     pub fn gap(&self, is_first: Pred, batch: I32) -> Span<I32> {
         let table = boundaries(self.sequences).expect("only packed sequences leave gaps");
-        let boundary = self.read(table, is_first.select(0, batch)).max(0).min(self.slots);
-        let room = is_first.select(boundary, self.slots - boundary);
+        let boundary = self.read(table, is_first.select(0, batch)).max(0).min(self.capacity.entries);
+        let room = is_first.select(boundary, self.capacity.entries - boundary);
         Span { start: is_first.select(0, boundary), len: var(0), room }
     }
 

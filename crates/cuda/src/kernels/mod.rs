@@ -2,10 +2,15 @@
 
 pub mod addressing;
 mod clear;
+pub mod combine;
 mod dropout;
+mod faults;
 pub mod hopper;
 pub mod lengths;
+pub mod pages;
+pub mod partial;
 pub mod repack;
+mod results;
 pub mod schedule;
 mod scores;
 mod softmax;
@@ -14,7 +19,9 @@ pub mod zero;
 
 use std::sync::Arc;
 
-use rapt_core::{Addresses, DType, Operand, Operands, Problem, ScoreProgram, Sequences, Storage, View, Visibility};
+use rapt_core::{
+    Addresses, DType, Operand, Operands, Pass, Problem, ScoreProgram, Sequences, Storage, View, Visibility,
+};
 use rapt_ptx::Program;
 use rapt_ptx::ir::Half;
 
@@ -22,6 +29,7 @@ pub use addressing::is_tileable;
 
 use crate::plan::{Grid, Plan};
 use hopper::{backward, forward};
+use pages::Paging;
 
 /// Names a kernel: equal kinds generate equal code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -31,6 +39,8 @@ pub enum Kind {
     /// Copies an operand into the workspace, or out of it.
     Repack(repack::Repack),
     Forward(Structure, forward::Tiling),
+    /// Adds up the partials of a forward kernel whose tiles have this many units.
+    Combine(Structure, u32),
     /// Zeroes the gradients of slots in no sequence.
     Zero(Structure),
     /// Prepares the ledger for the backward pass.
@@ -46,6 +56,7 @@ impl Kind {
             Self::Clear => clear::generate(),
             Self::Repack(copy) => repack::generate(*copy),
             Self::Forward(structure, tiling) => forward::generate(structure, *tiling),
+            Self::Combine(structure, units) => combine::generate(structure, *units),
             Self::Zero(structure) => zero::generate(structure),
             Self::Summary(structure) => summary::generate(structure),
             Self::Backward(structure, sweep, index) => backward::generate(structure, *sweep, *index),
@@ -70,11 +81,17 @@ pub struct Structure {
     pub has_dropout: bool,
     /// Whether the output's rows are contiguous and aligned.
     pub tileable_out: bool,
+    pub paging: Option<Paging>,
+    /// Whether the values are the keys' first columns, and are loaded only as those.
+    pub v_in_k: bool,
+    pub batch_invariant: bool,
 }
 
 impl Structure {
     /// The structure of a problem whose inputs are of type `half`.
     pub fn of(problem: &Problem, half: Half) -> Self {
+        let is_forward = problem.pass == Pass::Forward;
+        let is_in_runs = problem.keys.skipped.is_none() && problem.capacity(Operand::K).page.is_multiple_of(8);
         Self {
             half,
             dtypes: problem.views.map(|_, view| view.dtype),
@@ -86,6 +103,9 @@ impl Structure {
             score: (!problem.folds_scale()).then(|| problem.score.clone()),
             has_dropout: problem.dropout.is_some(),
             tileable_out: is_tileable(&problem.views[Operand::Out]),
+            paging: problem.keys.paged.then_some(if is_in_runs { Paging::Runs } else { Paging::Rows }),
+            v_in_k: is_forward && problem.v_in_k && !problem.has(Operand::Qv),
+            batch_invariant: is_forward && problem.batch_invariant,
         }
     }
 
@@ -112,6 +132,11 @@ impl Structure {
     /// Whether the host knows every length.
     pub fn is_dense(&self) -> bool {
         self.queries.is_dense() && self.keys.is_dense()
+    }
+
+    /// Whether a block's values are needed for its scores or are part of its keys, so that the two share a buffer.
+    pub fn is_latent(&self) -> bool {
+        self.v_in_k || self.has(Operand::Qv)
     }
 
     /// Whether the copy engine can write the output.

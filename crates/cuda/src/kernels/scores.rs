@@ -71,14 +71,19 @@ pub struct Scores {
     program: Option<ScoreProgram>,
     captured: Operands<Captured>,
     pub scale: F32,
-    /// What the softmax must still multiply scores by.
     pub remaining_scale: Scale,
+}
+
+/// What the softmax must still multiply scores by.
+pub fn remaining_scale(parameters: &mut Parameters<Call>, structure: &Structure) -> Scale {
+    let is_folded = structure.score.is_none();
+    Scale::declare(parameters, move |call| if is_folded { call.problem().scale } else { 1.0 })
 }
 
 impl Scores {
     pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
         let scale = parameters.scalar(|call| call.problem().scale as f32);
-        let is_folded = structure.score.is_none();
+
         let ops = structure.score.iter().flat_map(ScoreProgram::ops);
         let operands = ops.filter_map(|op| if let ScoreOp::Load(operand) = op { Some(*operand) } else { None });
         let captured = operands.map(|operand| (operand, Captured::declare(parameters, structure, operand)));
@@ -87,13 +92,13 @@ impl Scores {
             visibility: structure.visibility,
             program: structure.score.clone(),
             scale,
-            remaining_scale: Scale::declare(parameters, move |call| if is_folded { call.problem().scale } else { 1.0 }),
+            remaining_scale: remaining_scale(parameters, structure),
         }
     }
 
     /// Starts on the 16 rows of `unit` that begin at `warp_row`.
     pub fn of_warp(&self, unit: Unit, warp_row: I32) -> WarpScores<'_> {
-        let shared_end = unit.extent(self.visibility).key_end(unit.first_row() + warp_row);
+        let shared_end = unit.extent(self.visibility).key_end(unit.query_of(warp_row));
         WarpScores { scores: self, unit, warp_row, shared_end: shared_end.uniform() }
     }
 
@@ -148,14 +153,15 @@ impl WarpScores<'_> {
         when((first_key + block.columns() as i32).gt(self.shared_end), || self.hide(block, first_key));
     }
 
-    fn queries(&self) -> [I32; 2] {
-        let first = self.unit.first_row() + self.warp_row;
-        [0, 1].map(|row| first + Accumulator::row_in_warp(row))
+    /// The thread's rows of the unit.
+    fn rows(&self) -> [I32; 2] {
+        [0, 1].map(|row| self.warp_row + Accumulator::row_in_warp(row))
     }
 
     fn hide(&self, block: &Accumulator, first_key: I32) {
         let extent = self.unit.extent(self.scores.visibility);
-        let visible = self.queries().map(|query| Accumulator::elements_before(extent.key_end(query) - first_key));
+        let visible =
+            self.rows().map(|row| Accumulator::elements_before(extent.key_end(self.unit.query_of(row)) - first_key));
         // The assembler moves a bit mask into predicates seven at a time, which beats comparing each column.
         let masks = visible.map(|count| [0, 32].map(|skip| (var(1u32) << (count - skip).max(0).cast::<u32>()) - 1));
         block.update(|score, row, index| {
@@ -164,10 +170,11 @@ impl WarpScores<'_> {
     }
 
     fn evaluate(&self, block: &Accumulator, first_key: I32) {
-        let (sequence, head, queries) = (self.unit.sequence(), self.unit.head(), self.queries());
+        let (sequence, places) =
+            (self.unit.sequence(), self.rows().map(|row| (self.unit.head_of(row), self.unit.query_of(row))));
         let captured = &self.scores.captured;
-        let rows =
-            captured.map(|_, tensor| queries.map(|i| tensor.elements.row(sequence, head, i.min(tensor.last[0]))));
+        let rows = captured
+            .map(|_, tensor| places.map(|(head, i)| tensor.elements.row(sequence, head, i.min(tensor.last[0]))));
         let first_key = first_key + Accumulator::first_column();
         self.scores.evaluate(block, |tensor, operand, row, index| {
             rows[operand][row].read((first_key + Accumulator::column_offset(index)).min(tensor.last[1]), tensor.dtype)

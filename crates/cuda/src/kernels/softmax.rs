@@ -88,11 +88,19 @@ impl Totals {
         self.statistics().into_iter().zip(other.statistics()).for_each(|(own, value)| own.set(value));
     }
 
-    /// Gives the rows that are blank a factor of zero, and the statistics of a row that saw no key.
-    pub fn clear_rows(self, is_blank: [Pred; 2]) {
-        (0..2).for_each(|row| self.factors[row].set(is_blank[row].select(0.0, self.factors[row])));
-        let is_blank = Self::own_row(is_blank.map(|is_blank| is_blank.select(1, 0))).eq(1);
-        self.statistics().into_iter().zip(Self::BLANK).for_each(|(own, blank)| own.set(is_blank.select(blank, own)));
+    /// Fills the rows that are padding or saw no key with `filler`, which is 0 or NaN, and makes their totals match.
+    pub fn clear_blank_rows(self, out: &Accumulator, is_padding: [Pred; 2], filler: impl FnOnce() -> F32) {
+        let is_blank = [0, 1].map(|row| self.factors[row].eq(f32::INFINITY) | is_padding[row]);
+        // Multiplying by zero would not do: these rows may hold NaN.
+        rarely((is_blank[0] | is_blank[1]).any_in_warp(), || {
+            let filler = filler();
+            out.update(|value, row, _| is_blank[row].select(filler, value));
+            (0..2).for_each(|row| self.factors[row].set(is_blank[row].select(0.0, self.factors[row])));
+            let is_blank = Self::own_row(is_blank.map(|is_blank| is_blank.select(1, 0))).eq(1);
+            for (own, blank) in self.statistics().into_iter().zip(Self::BLANK) {
+                own.set(is_blank.select(filler + blank, own));
+            }
+        });
     }
 
     /// The entry of `rows` for the row whose statistics this lane has: the first in even lanes, the second in odd ones.
@@ -100,7 +108,7 @@ impl Totals {
         (lane() & 1).eq(0).select(rows[0], rows[1])
     }
 
-    fn statistics(self) -> [F32; 3] {
+    pub fn statistics(self) -> [F32; 3] {
         [self.lse, self.reference, self.log_sum]
     }
 }
@@ -108,7 +116,7 @@ impl Totals {
 /// What scores are still to be multiplied by.
 #[derive(Clone, Copy)]
 pub struct Scale {
-    natural: F32,
+    pub natural: F32,
     /// Times log₂e. As a launch argument, it spares every score a register read.
     pub binary: F32,
 }

@@ -2,9 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use crate::Tiling;
 use crate::kernels::Structure;
 use crate::kernels::hopper::best_swizzle;
+use crate::kernels::pages::Paging;
+use crate::{Split, Tiling};
 
 /// The shape of a class, before it is fitted to a structure.
 struct Family {
@@ -16,31 +17,74 @@ struct Family {
     widths: RangeInclusive<u32>,
     /// The registers that a consumer needs beside its matrices, if it is not to spill.
     spare: i32,
+    residents: u32,
+    split: Split,
 }
 
+const LONE: Family = Family {
+    consumers: 1,
+    overlap: true,
+    widths: 1..=256,
+    spare: 48,
+    blocks: &[(128, 64), (64, 0), (32, 0), (16, 0)],
+    residents: 1,
+    split: Split::Never,
+};
+const PAIR: Family = Family { consumers: 2, widths: 1..=128, blocks: &[(128, 64), (64, 16)], ..LONE };
+const ANY_PAIR: Family = Family { widths: 1..=256, blocks: &[(128, 64), (64, 16), (32, 0)], ..PAIR };
+const TRIO: Family =
+    Family { consumers: 3, overlap: false, widths: 49..=128, spare: 32, blocks: &[(128, 64), (64, 0)], ..LONE };
+const QUARTET: Family = Family { consumers: 4, overlap: false, widths: 1..=72, spare: 28, blocks: &[(64, 0)], ..LONE };
+/// Two warpgroups share one unit's columns.
+const WIDE: Family = Family { overlap: false, widths: 257..=512, blocks: &[(64, 0), (32, 0), (16, 0)], ..LONE };
+
+const IN_CLUSTERS: Split = Split::Cluster(1);
+const IN_WORKSPACE: Split = Split::Workspace(0);
+
 /// More consumers hide each other's softmax and share each load; fewer have wider blocks and make more tiles.
-const FAMILIES: [Family; 6] = [
-    Family { consumers: 4, overlap: false, widths: 1..=72, spare: 28, blocks: &[(64, 0)] },
-    Family { consumers: 4, overlap: false, widths: 1..=96, spare: 28, blocks: &[(64, 32), (48, 16)] },
-    Family { consumers: 3, overlap: false, widths: 49..=128, spare: 32, blocks: &[(128, 64), (64, 0)] },
-    Family { consumers: 2, overlap: true, widths: 1..=128, spare: 48, blocks: &[(128, 64), (64, 16)] },
-    Family { consumers: 2, overlap: true, widths: 97..=256, spare: 48, blocks: &[(64, 16), (32, 0)] },
-    Family { consumers: 1, overlap: true, widths: 1..=256, spare: 48, blocks: &[(128, 64), (64, 0), (32, 0), (16, 0)] },
+const FAMILIES: [Family; 14] = [
+    QUARTET,
+    Family { widths: 1..=96, blocks: &[(64, 32), (48, 16)], ..QUARTET },
+    TRIO,
+    PAIR,
+    Family { widths: 97..=256, blocks: &[(64, 16), (32, 0)], ..PAIR },
+    LONE,
+    Family { split: IN_CLUSTERS, residents: 2, blocks: &[(128, 64), (64, 0), (32, 0)], ..LONE },
+    Family { split: IN_CLUSTERS, ..LONE },
+    Family { split: IN_CLUSTERS, ..ANY_PAIR },
+    Family { split: IN_CLUSTERS, ..WIDE },
+    Family { split: IN_WORKSPACE, ..LONE },
+    Family { split: IN_WORKSPACE, ..ANY_PAIR },
+    Family { split: IN_WORKSPACE, ..TRIO },
+    Family { split: IN_WORKSPACE, ..WIDE },
 ];
+
+/// The widest block under batch invariance: one that every family has.
+const INVARIANT_KEYS: u32 = 64;
 
 /// The classes of `structure`; there is always one.
 pub fn of(structure: &Structure) -> Vec<Tiling> {
+    if !structure.batch_invariant {
+        return fitted(structure, 1..=u32::MAX);
+    }
+    // The block decides a row's bits, so it must not depend on where keys are stored.
+    let demanding = Structure { paging: Some(Paging::Rows), ..structure.clone() };
+    let block = fitted(&demanding, 1..=INVARIANT_KEYS)[0].block_keys;
+    fitted(structure, block..=block)
+}
+
+fn fitted(structure: &Structure, blocks: RangeInclusive<u32>) -> Vec<Tiling> {
     let families = FAMILIES.iter().filter(|family| family.widths.contains(&structure.v_width));
-    let mut classes: Vec<_> = families.filter_map(|family| family.fit(structure)).collect();
+    let mut classes: Vec<_> = families.filter_map(|family| family.fit(structure, &blocks)).collect();
     classes.dedup();
     classes
 }
 
 impl Family {
     /// The family's widest block that fits, with as much buffering as shared memory then allows.
-    fn fit(&self, structure: &Structure) -> Option<Tiling> {
-        let mut tilings = self.blocks.iter().flat_map(|&block| self.bufferings(structure, block));
-        tilings.find(|tiling| {
+    fn fit(&self, structure: &Structure, allowed: &RangeInclusive<u32>) -> Option<Tiling> {
+        let blocks = self.blocks.iter().filter(|(keys, _)| allowed.contains(keys));
+        blocks.flat_map(|&block| self.bufferings(structure, block)).find(|tiling| {
             // A score expression's loads are all in flight at once.
             let loads = structure.score.as_ref().map_or(0, |_| tiling.block_keys as i32);
             let draws = if structure.has_dropout { 16 } else { 0 };
@@ -48,34 +92,35 @@ impl Family {
         })
     }
 
-    /// Best first. A second slot for queries is worth more than a third for keys, unless blocks are narrow.
+    /// Best first. A second slot for queries is worth more than a third for keys, unless blocks are narrow or a lone
+    /// consumer is decoding.
     fn bufferings(&self, structure: &Structure, (block_keys, narrow_keys): (u32, u32)) -> impl Iterator<Item = Tiling> {
         let swizzle = best_swizzle(structure);
         let enough = if block_keys >= 96 { 2 } else { 3 };
         let whole = structure.v_width;
-        let choices = [
-            (4, 2, whole),
-            (3, 2, whole),
-            (enough, 2, whole),
-            (enough, 2, 64),
-            (4, 1, whole),
-            (3, 1, whole),
-            (2, 1, whole),
-            (2, 1, 128),
-            (2, 1, 64),
-            (2, 1, 0),
-        ];
-        let can_stage = u32::from(structure.can_stage_out());
-        choices.into_iter().map(move |(stages, q_slots, staged_columns)| Tiling {
-            consumers: self.consumers,
-            block_keys,
-            narrow_keys,
-            stages,
-            q_slots,
-            takes_turns: self.consumers > 1,
-            overlap: self.overlap,
-            staged_panels: can_stage * staged_columns.min(whole).div_ceil(swizzle.columns()),
-            swizzle,
+        let two_slots = [(4, 2, whole), (3, 2, whole), (enough, 2, whole), (enough, 2, 64)];
+        let one_slot = [(4, 1, whole), (3, 1, whole), (2, 1, whole), (2, 1, 128), (2, 1, 64), (2, 1, 0)];
+        let choices = match self.split {
+            Split::Cluster(_) => vec![(4, 1, whole), (3, 1, whole), (3, 1, 0), (2, 1, whole), (2, 1, 0)],
+            Split::Workspace(_) if self.consumers == 1 => [&two_slots[..2], &one_slot].concat(),
+            _ => [&two_slots[..], &one_slot].concat(),
+        };
+        let can_stage = u32::from(structure.can_stage_out() && *self.widths.end() <= 256);
+        choices.into_iter().map(move |(stages, q_slots, staged_columns)| {
+            let tiling = Tiling {
+                consumers: self.consumers,
+                block_keys,
+                narrow_keys,
+                stages,
+                q_slots,
+                takes_turns: self.consumers > 1,
+                overlap: self.overlap,
+                staged_panels: can_stage * staged_columns.min(whole).div_ceil(swizzle.columns()),
+                swizzle,
+                residents: self.residents,
+                split: self.split,
+            };
+            if tiling.is_serial(structure) { Tiling { takes_turns: false, overlap: false, ..tiling } } else { tiling }
         })
     }
 }
@@ -100,7 +145,7 @@ mod tests {
                 widths.map(|(x, width)| spec(x, DType::F16, &[1, 1, 1, width])).chain(others).collect();
             let problem = Problem::new(&Options { dropout: 0.5, ..Options::default() }, &specs).unwrap();
             let structure = Structure::of(&problem, Half::F16);
-            assert!((1..=6).contains(&super::of(&structure).len()), "{width}, {v_width}");
+            assert!((1..=12).contains(&super::of(&structure).len()), "{width}, {v_width}");
             assert!((1..=2).contains(&sweeps::of(&structure).len()), "{width}, {v_width}");
         }
     }

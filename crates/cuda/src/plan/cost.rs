@@ -4,13 +4,15 @@
 //! and its longest unit's own chain of waits. They overlap imperfectly, so its time is the length of the vector of the
 //! four. The constants were fitted to rank the tilings that the `tune` example times; `docs/kernels.md` says how well.
 
-use rapt_core::{Problem, Storage};
-use rapt_ptx::device::Properties;
+use rapt_core::{Operand, Problem};
+use rapt_ptx::device::{CLUSTER_SIZES, Properties};
 
-use super::grid::{Grid, typical_lengths};
-use crate::Tiling;
+use super::batches::{self, Alike};
+use super::grid::Grid;
 use crate::kernels::Structure;
-use crate::kernels::schedule::UNIT_ROWS;
+use crate::kernels::schedule::pieces::{SEGMENT_KEYS, longest_piece};
+use crate::kernels::schedule::{UNIT_ROWS, packing};
+use crate::{Split, Tiling};
 
 /// Issue clocks for each of a unit's keys, and for the unit itself.
 const SOFTMAX_KEY: f64 = 2.5;
@@ -28,21 +30,40 @@ const HIDDEN_SHARE: f64 = 0.3;
 /// The copy engine's bytes in a clock, for rows of whole 32-byte sectors and for others.
 const COPY_RATES: [f64; 2] = [72.0, 16.0];
 
+/// Memory's bytes in a clock, for each multiprocessor.
+const MEMORY_RATE: f64 = 13.5;
+/// Starting CTAs, where those of the call before leave no room to do so early.
+const LATE_START: f64 = 1500.0;
+/// Walking the batch, clearing the counter, and the kernel that combines pieces.
+const WALK: f64 = 800.0;
+const CLEAR: f64 = 1500.0;
+const COMBINE: f64 = 4000.0;
+/// A cluster's exchange, and the bytes of partials that a CTA passes on in a clock.
+const EXCHANGE: f64 = 900.0;
+const PARTIAL_RATE: f64 = 24.0;
+/// What a kernel that can pack and split loses on tiles that need neither.
+const GENERALITY: f64 = 1.05;
+
 /// Tiles of a stream that stand for all.
 const SAMPLES: usize = 12;
-/// Packed sequences' lengths are unknown; these multiples of their mean stand for them.
-const SPREAD: [f64; 3] = [0.4, 0.9, 1.7];
 
-/// The class that is estimated to finish first.
-pub fn cheapest(classes: Vec<Tiling>, problem: &Problem, structure: &Structure, device: &Properties) -> Tiling {
-    let timed = classes.into_iter().map(|tiling| (Estimate { problem, structure, tiling }.clocks(device), tiling));
-    timed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("every structure has a class").1
+/// The estimate for a tiling. Where lengths are unknown, it is the geometric mean over some likely batches.
+pub fn clocks(problem: &Problem, structure: &Structure, tiling: Tiling, device: &Properties) -> f64 {
+    let grid = Grid::forward(problem, structure, tiling, device);
+    if grid.ctas == 0 {
+        return 0.0;
+    }
+    let (estimate, batches) = (Estimate { problem, structure, tiling, grid, device }, batches::likely(problem));
+    let product: f64 = batches.iter().map(|batch| estimate.batch(batch) + estimate.overhead()).product();
+    product.powf((batches.len() as f64).recip())
 }
 
 struct Estimate<'a> {
     problem: &'a Problem,
     structure: &'a Structure,
     tiling: Tiling,
+    grid: Grid,
+    device: &'a Properties,
 }
 
 /// What a unit asks of the multiprocessor, in clocks.
@@ -55,43 +76,111 @@ struct Demand {
 }
 
 impl Estimate<'_> {
-    fn clocks(&self, device: &Properties) -> f64 {
-        let grid = Grid::forward(self.problem, self.structure, self.tiling, device);
-        if grid.ctas == 0 {
-            return 0.0;
-        }
-        let (queries, keys) = typical_lengths(self.problem);
-        let spread: &[f64] = if self.problem.queries.storage == Storage::Batched { &[1.0] } else { &SPREAD };
+    fn overhead(&self) -> f64 {
+        let costs = [
+            (2 * self.grid.ctas > self.places(), LATE_START),
+            (matches!(self.tiling.split, Split::Workspace(_)), WALK),
+            (self.grid.needs_counter, CLEAR),
+            (self.grid.pieces.slots > 0, COMBINE),
+        ];
+        costs.into_iter().filter(|(applies, _)| *applies).map(|(_, clocks)| clocks).sum()
+    }
+
+    /// How many CTAs run at once, at most.
+    fn places(&self) -> u32 {
+        let size = CLUSTER_SIZES.iter().position(|&size| size == self.grid.cluster());
+        let alone = size.map_or(self.device.multiprocessors, |size| self.device.clusters[size] * self.grid.cluster());
+        (alone * self.tiling.residents).max(1)
+    }
+
+    fn batch(&self, batch: &[Alike]) -> f64 {
+        let ctas = self.grid.ctas.min(self.places());
+        let sharing = f64::from(ctas.div_ceil(self.places().div_ceil(self.tiling.residents)));
+        let longest_piece = self.longest_piece(batch);
         let (mut tiles, mut total, mut shortest, mut longest) = (0.0, 0.0, f64::INFINITY, 0.0_f64);
-        for factor in spread {
-            let [queries, keys] = [queries, keys].map(|length| (length as f64 * factor).ceil() as usize);
-            let ranks = self.units(queries).div_ceil(self.tiling.consumers as usize);
+        for &alike in batch {
+            let (ranks, pieces) = (self.ranks(alike), self.pieces(alike, longest_piece));
             let samples = ranks.min(SAMPLES);
-            let weight = f64::from(grid.streams) * ranks as f64 / (samples * spread.len()) as f64;
+            let weight = self.streams(alike) * (ranks * pieces) as f64 / samples as f64;
             for sample in 0..samples {
-                let clocks = self.tile(queries, keys, sample * (ranks - 1) / (samples - 1).max(1));
+                let clocks = self.tile(alike, sample * (ranks - 1) / (samples - 1).max(1), pieces, sharing);
                 (tiles, total) = (tiles + weight, total + weight * clocks);
                 (shortest, longest) = (shortest.min(clocks), longest.max(clocks));
             }
         }
         // In the last round some CTAs stand idle. Causal schedules end on their shortest tiles.
-        let (ctas, last) =
-            (f64::from(grid.ctas), if self.structure.visibility.causal { shortest } else { total / tiles });
-        longest.max(total / ctas + ((tiles / ctas).ceil() - tiles / ctas) * last)
+        let (ctas, last) = (f64::from(ctas), if self.structure.visibility.causal { shortest } else { total / tiles });
+        let computing = longest.max(total / ctas + ((tiles / ctas).ceil() - tiles / ctas) * last);
+        let computing = computing * if self.tiling.split == Split::Never { 1.0 } else { GENERALITY };
+        (computing.powi(4) + self.reading(batch).powi(4)).powf(0.25)
     }
 
-    fn units(&self, queries: usize) -> usize {
-        queries.div_ceil(UNIT_ROWS as usize) * self.problem.group()
+    /// The time to read the keys and values once, if the cache cannot hold them.
+    fn reading(&self, batch: &[Alike]) -> f64 {
+        let row_bytes: u32 = self.loaded_widths().map(|width| 2 * width).sum();
+        let bytes =
+            batch.iter().map(|&alike| self.streams(alike) * alike.keys as f64).sum::<f64>() * f64::from(row_bytes);
+        if bytes < self.device.l2_bytes as f64 {
+            0.0
+        } else {
+            bytes / MEMORY_RATE / f64::from(self.device.multiprocessors)
+        }
     }
 
-    /// The time of a stream's tile of this rank.
-    fn tile(&self, queries: usize, keys: usize, rank: usize) -> f64 {
-        let consumers = self.tiling.consumers as usize;
-        let mut tile = Demand::default();
-        for index in (0..self.units(queries)).rev().skip(rank * consumers).take(consumers) {
-            let last_row = ((index / self.problem.group() + 1) * UNIT_ROWS as usize).min(queries) - 1;
-            let unit =
-                self.unit(self.structure.visibility.key_end(last_row as i64, queries as i64, keys as i64) as u32);
+    fn loaded_widths(&self) -> impl Iterator<Item = u32> {
+        [self.structure.qk_width].into_iter().chain((!self.structure.v_in_k).then_some(self.structure.v_width))
+    }
+
+    fn streams(&self, alike: Alike) -> f64 {
+        alike.count * self.problem.kv_heads() as f64
+    }
+
+    fn packing(&self, alike: Alike) -> u32 {
+        packing::if_worthwhile(alike.queries, self.problem.group(), self.grid.packing)
+    }
+
+    fn units(&self, alike: Alike) -> usize {
+        packing::units(alike.queries, self.problem.group(), self.packing(alike))
+    }
+
+    fn ranks(&self, alike: Alike) -> usize {
+        self.units(alike).div_ceil(self.tiling.consumers as usize)
+    }
+
+    fn blocks(&self, keys: usize) -> usize {
+        keys.div_ceil(self.tiling.block_keys as usize)
+    }
+
+    fn longest_piece(&self, batch: &[Alike]) -> usize {
+        let sum = |each: &dyn Fn(Alike) -> usize| {
+            batch.iter().map(|&alike| self.streams(alike) * self.ranks(alike) as f64 * each(alike) as f64).sum::<f64>()
+        };
+        let (tiles, blocks) = (sum(&|_| 1) as usize, sum(&|alike| self.blocks(alike.keys)) as usize);
+        longest_piece(tiles, blocks, self.tiling.block_keys, self.grid.ctas as usize, self.grid.pieces.wanted)
+    }
+
+    fn pieces(&self, alike: Alike, longest: usize) -> usize {
+        match self.blocks(alike.keys).div_ceil(longest) {
+            pieces if pieces <= 1 || self.grid.pieces.slots == 0 => self.grid.cluster() as usize,
+            _ if self.structure.batch_invariant => alike.keys.div_ceil(SEGMENT_KEYS as usize),
+            pieces => pieces,
+        }
+    }
+
+    /// The time of the first piece of a stream's tile of this rank, when so many CTAs are `sharing` a multiprocessor.
+    fn tile(&self, alike: Alike, rank: usize, pieces: usize, sharing: f64) -> f64 {
+        let (Alike { queries, keys, .. }, packing) = (alike, self.packing(alike));
+        let (consumers, packs) = (self.tiling.consumers as usize, self.problem.group().div_ceil(1 << packing));
+        let (slab_rows, rows) = (UNIT_ROWS as usize >> packing, (queries << packing).min(UNIT_ROWS as usize));
+        let (mut tile, mut piece_keys, mut partial_bytes) = (Demand::default(), None, 0.0);
+        for index in (0..self.units(alike)).rev().skip(rank * consumers).take(consumers) {
+            let last_row = ((index / packs + 1) * slab_rows).min(queries) - 1;
+            let end = self.structure.visibility.key_end(last_row as i64, queries as i64, keys as i64) as usize;
+            let most = *piece_keys.get_or_insert(self.blocks(end).div_ceil(pieces) * self.tiling.block_keys as usize);
+            let is_direct = pieces == 1 && (self.tiling.staged_panels == 0 || packing > 0);
+            let direct_rows = if is_direct { rows.min(16) } else { 0 };
+            let unit = self.unit(end.min(most) as u32, direct_rows as f64 / 16.0);
+            partial_bytes += 4.0 * rows as f64 * f64::from(self.structure.v_width);
             tile = Demand {
                 tensor: tile.tensor + unit.tensor,
                 issue: tile.issue + unit.issue,
@@ -99,11 +188,13 @@ impl Estimate<'_> {
                 chain: tile.chain.max(unit.chain),
             };
         }
-        tile.tensor.hypot(tile.issue).hypot(tile.cache.hypot(tile.chain))
+        let meeting = if pieces > 1 { EXCHANGE + partial_bytes / PARTIAL_RATE } else { 0.0 };
+        (sharing * tile.tensor.hypot(tile.issue).hypot(tile.cache)).hypot(tile.chain) + meeting
     }
 
-    fn unit(&self, key_end: u32) -> Demand {
-        let Tiling { block_keys, narrow_keys, overlap, q_slots, staged_panels, .. } = self.tiling;
+    /// `direct_share` is that of a warp's rows which it stores from registers.
+    fn unit(&self, key_end: u32, direct_share: f64) -> Demand {
+        let Tiling { block_keys, narrow_keys, overlap, q_slots, split, .. } = self.tiling;
         let Structure { qk_width, v_width, .. } = *self.structure;
         let blocks = key_end.div_ceil(block_keys);
         let ends_narrow = blocks > 1 && key_end - (blocks - 1) * block_keys <= narrow_keys;
@@ -111,18 +202,19 @@ impl Estimate<'_> {
 
         // Below 64 keys, a product waits for its queries to come from shared memory.
         let starved = (0.5 + 32.0 / f64::from(block_keys)).max(1.0);
-        let scores = keys * f64::from(qk_width.next_multiple_of(16)) / 32.0 * starved;
+        let depth = qk_width + if self.structure.has(Operand::Qv) { v_width } else { 0 };
+        let scores = keys * f64::from(depth.next_multiple_of(16)) / 32.0 * starved;
         let values = keys * f64::from(v_width.next_multiple_of(8)) / 32.0;
         let crowding = if narrow_keys > 0 { f64::from(blocks) * NARROW_BLOCK } else { 0.0 };
-        let stores = if staged_panels == 0 { f64::from(v_width) * DIRECT_COLUMN } else { 0.0 };
-        let issue = keys * SOFTMAX_KEY + UNIT + crowding + stores;
-        let waits = f64::from(blocks) * BLOCK_WAIT + UNIT_WAIT + if q_slots == 1 { QUERY_WAIT } else { 0.0 };
+        let issue = keys * SOFTMAX_KEY + UNIT + crowding + direct_share * f64::from(v_width) * DIRECT_COLUMN;
+        let waits_for_queries = q_slots == 1 && !matches!(split, Split::Cluster(_));
+        let waits = f64::from(blocks) * BLOCK_WAIT + UNIT_WAIT + if waits_for_queries { QUERY_WAIT } else { 0.0 };
         let row_clocks =
-            [qk_width, v_width].map(|width| f64::from(2 * width) / COPY_RATES[usize::from(width % 16 > 0)]);
+            self.loaded_widths().map(|width| f64::from(2 * width) / COPY_RATES[usize::from(width % 16 > 0)]);
         Demand {
             tensor: scores + values,
             issue,
-            cache: f64::from(key_end) * (row_clocks[0] + row_clocks[1]),
+            cache: f64::from(key_end) * row_clocks.sum::<f64>(),
             chain: scores + values * if overlap { 1.0 - HIDDEN_SHARE } else { 1.0 } + issue + waits,
         }
     }

@@ -3,10 +3,15 @@
 use rapt_core::{Problem, Storage};
 use rapt_ptx::device::Properties;
 
-use crate::Tiling;
-use crate::kernels::Structure;
+use crate::kernels::hopper::forward::Segments;
+use crate::kernels::partial::{Layout, Partials};
+use crate::kernels::schedule::pieces::{FEW_TILES, SEGMENT_KEYS};
+use crate::kernels::schedule::{Pairing, UNIT_ROWS, Unit, packing};
+use crate::kernels::{Structure, combine};
+use crate::{Split, Tiling};
 
-use crate::kernels::schedule::{Pairing, UNIT_ROWS};
+/// The most workspace that partials may take.
+const MOST_PARTIAL_BYTES: usize = 64 << 20;
 
 /// The sizes that a kernel's scheduler works from.
 #[derive(Clone, Copy, Default)]
@@ -22,6 +27,24 @@ pub struct Grid {
     pub interleaved_tiles: i32,
     /// Whether CTAs draw tiles from a counter.
     pub needs_counter: bool,
+    /// The binary logarithm of the CTAs in a cluster, and of the heads that a unit may hold.
+    pub clustering: u32,
+    pub packing: u32,
+    pub pieces: Pieces,
+}
+
+/// The room that a forward kernel has for the pieces of split tiles.
+#[derive(Clone, Copy, Default)]
+pub struct Pieces {
+    pub slots: usize,
+    /// About how many pieces a large batch should make.
+    pub wanted: usize,
+    pub entry_bytes: usize,
+    /// The jobs that each entry makes for the kernel that combines them.
+    pub shares: usize,
+    /// Of all entries, and of those and the sums that batch invariance keeps between segments.
+    pub partial_bytes: usize,
+    pub bytes: usize,
 }
 
 /// The most units that a problem can have, whatever its lengths.
@@ -42,37 +65,112 @@ pub fn typical_lengths(problem: &Problem) -> (usize, usize) {
     (share(problem.queries.storage, problem.query_slots()), share(problem.keys.storage, problem.key_slots()))
 }
 
+fn packing_of(problem: &Problem, tiling: Tiling) -> u32 {
+    // Dropout's draws come in squares of one head's queries.
+    if tiling.split == Split::Never || problem.dropout.is_some() {
+        return 0;
+    }
+    packing::best(if problem.queries.storage == Storage::Batched { problem.query_slots() } else { 1 }, problem.group())
+}
+
+fn tiles_per_stream(problem: &Problem, tiling: Tiling, packing: u32, queries: usize) -> usize {
+    let packing = packing::if_worthwhile(queries, problem.group(), packing);
+    packing::units(queries, problem.group(), packing).div_ceil(tiling.consumers as usize)
+}
+
+/// The most tiles that a problem can have, whatever its lengths.
+pub fn most_tiles(problem: &Problem, tiling: Tiling) -> usize {
+    let (tokens, packing, tile_units) = (problem.query_slots(), packing_of(problem, tiling), tiling.consumers as usize);
+    let (tiles, units) = (|queries| tiles_per_stream(problem, tiling, packing, queries), most_units(problem) as usize);
+    if problem.queries.storage == Storage::Batched || units == 0 {
+        return units.min(problem.batch * problem.kv_heads() * tiles(tokens));
+    }
+    // A sequence has the tiles of one query, and at most `slope` for each further one. The pattern soon repeats.
+    let slopes =
+        (1..=2 * tile_units * UNIT_ROWS as usize).map(|more| (tiles(1 + more) - tiles(1)) as f64 / more as f64);
+    let (slope, sequences) = (slopes.fold(0.0, f64::max), tokens.min(problem.batch + 2));
+    let by_slope = sequences * tiles(1) + ((tokens - sequences) as f64 * slope).ceil() as usize;
+    let by_units = units / tile_units + (problem.batch + 2) * problem.kv_heads();
+    units.min(by_units).min(by_slope.saturating_mul(problem.kv_heads()))
+}
+
 impl Grid {
     pub fn forward(problem: &Problem, structure: &Structure, tiling: Tiling, device: &Properties) -> Self {
-        let units = most_units(problem) as usize;
-        if units == 0 {
+        let (most_tiles, packing) = (most_tiles(problem, tiling), packing_of(problem, tiling));
+        if most_tiles == 0 {
             return Self::default();
         }
-        let (queries, _) = typical_lengths(problem);
-        let (group, tile_units) = (problem.group(), tiling.consumers as usize);
-        let streams = problem.batch * problem.kv_heads();
-        let tiles_per_stream = (queries.div_ceil(UNIT_ROWS as usize) * group).div_ceil(tile_units);
-        let most_tiles = match problem.queries.storage {
-            Storage::Batched => streams * tiles_per_stream,
-            _ => (units / tile_units + streams + 2 * problem.kv_heads()).min(units),
-        };
-        let workers = most_tiles.min(device.multiprocessors as usize);
+        let tiles_per_stream = tiles_per_stream(problem, tiling, packing, typical_lengths(problem).0);
+        let places = (device.multiprocessors * tiling.residents) as usize;
         let mut grid = Self {
-            ctas: workers as u32,
-            streams: streams.min(units) as i32,
+            streams: (problem.batch * problem.kv_heads()).min(most_tiles) as i32,
             tiles_per_stream: tiles_per_stream as i32,
+            long_sequence: long_sequence(problem),
+            packing,
             ..Self::default()
         };
-        if structure.is_dense() {
-            // Dealing more tiles evens out the end, but rereads keys from memory, which short streams cannot hide.
-            let spare_rounds = i32::from(tiles_per_stream >= 6);
-            grid.pairing = Pairing::new(grid.streams, grid.tiles_per_stream, workers as i32, spare_rounds);
-        } else {
-            grid.long_sequence = long_sequence(problem);
-            grid.interleaved_tiles = 2 * workers as i32;
-            grid.needs_counter = most_tiles > 2 * workers;
+        let workers = match tiling.split {
+            Split::Never => {
+                let workers = most_tiles.min(places);
+                // Dealing more tiles evens out the end, but rereads keys from memory, which short streams cannot hide.
+                let spare_rounds = i32::from(tiles_per_stream >= 6);
+                if structure.is_dense() {
+                    grid.pairing = Pairing::new(grid.streams, grid.tiles_per_stream, workers as i32, spare_rounds);
+                }
+                grid.needs_counter = !structure.is_dense() && most_tiles > 2 * workers;
+                workers
+            }
+            Split::Cluster(size) => {
+                grid.clustering = size.ilog2();
+                most_tiles * size as usize
+            }
+            Split::Workspace(rounds) => {
+                let has_one_round = most_tiles * FEW_TILES as usize <= places && !structure.batch_invariant;
+                let wanted = rounds as usize * places;
+                grid.pieces = Pieces::new(
+                    problem,
+                    tiling,
+                    most_tiles,
+                    if has_one_round { wanted.min(places) } else { 2 * wanted },
+                    wanted,
+                );
+                let most_pieces =
+                    if has_one_round { most_tiles.max(grid.pieces.slots) } else { most_tiles + grid.pieces.slots };
+                let (workers, are_equal) = (most_pieces.min(places), structure.is_dense() && tiles_per_stream == 1);
+                grid.needs_counter = !are_equal && most_pieces > 2 * workers;
+                if structure.batch_invariant && problem.key_slots() > SEGMENT_KEYS as usize {
+                    grid.pieces.bytes += workers * Segments::cta_bytes(structure, tiling);
+                }
+                workers
+            }
+        };
+        Self { ctas: workers as u32, interleaved_tiles: 2 * workers.min(places) as i32, ..grid }
+    }
+
+    /// The CTAs in a cluster.
+    pub fn cluster(&self) -> u32 {
+        1 << self.clustering
+    }
+}
+
+impl Pieces {
+    /// A split tile has under twice its share of the `wanted` pieces, which bounds those that are `needed`.
+    fn new(problem: &Problem, tiling: Tiling, tiles: usize, needed: usize, wanted: usize) -> Self {
+        let shortest = if problem.batch_invariant { SEGMENT_KEYS as usize } else { tiling.block_keys as usize };
+        let each = problem.key_slots().div_ceil(shortest);
+        if wanted == 0 || each < 2 {
+            return Self::default();
         }
-        grid
+        let width = problem.v_width() as u32;
+        let rows = (problem.query_slots() << packing_of(problem, tiling)).min(UNIT_ROWS as usize);
+        let entry_bytes = Partials::entry_bytes(width, rows);
+        let slot_bytes = tiling.consumers as usize * entry_bytes;
+        let room = (MOST_PARTIAL_BYTES / slot_bytes).min(Unit::MOST_PIECES);
+        // Segments are as many as the keys make them.
+        let slots = (tiles * each).min(room).min(if problem.batch_invariant { room } else { needed });
+        let shares = (rows * Layout::of(width).vectors as usize).div_ceil(2 * combine::THREADS as usize);
+        let bytes = slots * slot_bytes;
+        Self { slots, wanted: wanted.min(room / 2), entry_bytes, shares, partial_bytes: bytes, bytes }
     }
 }
 

@@ -1,8 +1,10 @@
 //! Decides how a problem runs: its tiling, its grid and its scratch.
 
 mod backward;
+mod batches;
 mod classes;
 mod cost;
+mod forward;
 mod grid;
 mod sweeps;
 mod workspace;
@@ -20,13 +22,17 @@ use crate::kernels::repack::{self, Repack};
 use crate::kernels::{Kind, Structure};
 use workspace::Workspace;
 
-const MAX_WIDTH: usize = 256;
+/// The widest keys and values of each pass.
+const FORWARD_WIDTHS: [usize; 2] = [576, 512];
+const BACKWARD_WIDTHS: [usize; 2] = [256, 256];
 
 /// A problem and every decision about it.
 pub struct Plan {
     pub problem: Problem,
     structure: Structure,
-    /// Forward's kernel, or backward's sweeps.
+    /// Forward's tiling.
+    tiling: Option<Tiling>,
+    /// Forward's kernels, or backward's sweeps.
     pub attention: Vec<(Kind, Grid)>,
     pub workspace: Workspace,
     multiprocessors: u32,
@@ -36,18 +42,28 @@ impl Plan {
     /// Plans `problem`; a forward pass with the tiling of least estimated cost, unless one is `forced`.
     pub fn new(problem: &Problem, device: &Properties, forced: Option<Tiling>) -> Result<Self> {
         let structure = structure(problem, device)?;
-        let forward = |tiling| {
-            vec![(Kind::Forward(structure.clone(), tiling), Grid::forward(problem, &structure, tiling, device))]
-        };
-        let attention = match (problem.pass, forced) {
-            (Pass::Forward, None) => forward(cost::cheapest(classes::of(&structure), problem, &structure, device)),
-            (Pass::Forward, Some(tiling)) if tiling.fits(&structure) => forward(tiling),
+        let tiling = match (problem.pass, forced) {
+            (Pass::Forward, None) => Some(forward::ranked(problem, &structure, device)[0].0),
+            (Pass::Forward, Some(tiling)) if tiling.fits(&structure) => Some(tiling),
             (_, Some(tiling)) => return Err(Error::Unsupported(format!("{tiling:?} does not fit this problem"))),
-            (Pass::Backward, None) => backward::attention(problem, &structure, device),
+            (Pass::Backward, None) => None,
+        };
+        let attention = match tiling {
+            Some(tiling) => forward::attention(problem, &structure, tiling, device),
+            None => backward::attention(problem, &structure, device),
         };
         let needs_counter = attention.iter().any(|(_, grid)| grid.needs_counter);
-        let workspace = Workspace::new(problem, &structure, needs_counter, backward::ledger(problem, &attention))?;
-        Ok(Self { problem: problem.clone(), structure, attention, workspace, multiprocessors: device.multiprocessors })
+        let ledger =
+            if tiling.is_some() { [attention[0].1.pieces.bytes, 1] } else { backward::ledger(problem, &attention) };
+        let workspace = Workspace::new(problem, &structure, needs_counter, ledger)?;
+        Ok(Self {
+            problem: problem.clone(),
+            structure,
+            tiling,
+            attention,
+            workspace,
+            multiprocessors: device.multiprocessors,
+        })
     }
 
     /// The kernels to run, in order, each with its number of CTAs.
@@ -64,6 +80,19 @@ impl Plan {
             .extend(self.attention.iter().map(|(kind, grid)| (kind.clone(), grid.ctas)).filter(|(_, ctas)| *ctas > 0));
         launches.extend(self.repacks(true));
         launches
+    }
+
+    /// The CTAs in each of a kernel's clusters.
+    pub fn cluster(&self, kind: &Kind) -> u32 {
+        if let Kind::Forward(..) = kind { self.attention[0].1.cluster() } else { 1 }
+    }
+
+    /// What was chosen and why, in several lines.
+    pub fn explain(&self, device: &Properties) -> String {
+        let (launches, bytes) = (self.launches().len(), self.workspace.bytes);
+        let reasons = self.tiling.map(|tiling| forward::explain(&self.problem, &self.structure, tiling, device));
+        let lines = [self.to_string(), format!("Launches: {launches}. Workspace: {bytes} bytes.")];
+        lines.into_iter().chain(reasons).collect::<Vec<_>>().join("\n")
     }
 
     /// The kernels that copy the outputs out of the workspace, or the inputs into it.
@@ -90,9 +119,10 @@ impl Plan {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("Hopper")?;
+        self.tiling.iter().try_for_each(|tiling| write!(f, ", {tiling}"))?;
         for (kind, grid) in &self.attention {
             match kind {
-                Kind::Forward(_, tiling) => write!(f, ", {tiling}")?,
+                Kind::Combine(..) => continue,
                 Kind::Backward(_, sweep, _) => write!(f, ", {sweep}")?,
                 _ => {}
             }
@@ -121,16 +151,21 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
         DType::BF16 => Half::BF16,
         other => return refuse(format!("q is {other}; on a GPU it must be float16 or bfloat16")),
     };
-    for (operand, width) in [(Operand::Q, problem.qk_width()), (Operand::V, problem.v_width())] {
-        if !(1..=MAX_WIDTH).contains(&width) {
-            return refuse(format!("{} has head width {width}; on a GPU it must be 1 to {MAX_WIDTH}", operand.name()));
+    let ([most_qk, most_v], pass) = match problem.pass {
+        Pass::Forward => (FORWARD_WIDTHS, ""),
+        Pass::Backward => (BACKWARD_WIDTHS, " in a backward pass"),
+    };
+    // The two pieces of a latent query lie side by side, in whole panels.
+    let (most_qk, beside) = match problem.has(Operand::Qv) {
+        true => (most_qk.saturating_sub(problem.v_width().next_multiple_of(64)), " beside this qv"),
+        false => (most_qk, ""),
+    };
+    for (operand, width, most, beside) in
+        [(Operand::V, problem.v_width(), most_v, ""), (Operand::Q, problem.qk_width(), most_qk, beside)]
+    {
+        if !(1..=most).contains(&width) {
+            return refuse(format!("{operand} has head width {width}; on a GPU it must be 1 to {most}{beside}{pass}"));
         }
-    }
-    if let Some(operand) = [Operand::PageTable, Operand::Qv, Operand::Status].into_iter().find(|&it| problem.has(it)) {
-        return refuse(format!("{operand} was given, but no GPU kernel takes it"));
-    }
-    if problem.batch_invariant {
-        return refuse("batch_invariant is set, but no GPU kernel is".into());
     }
     let units = grid::most_units(problem);
     if units > Problem::MAX_AXIS as u128 {
@@ -148,10 +183,17 @@ fn h100() -> Properties {
     Properties { name: "H100".into(), capability: (9, 0), multiprocessors: 132, l2_bytes: 50 << 20, clusters }
 }
 
-/// The tile classes that the planner chooses among for problems of this structure. Backward has no choice.
+/// The tilings that an H100's planner chooses among for `problem`, its choice first. Backward has no choice.
 pub fn tilings(problem: &Problem) -> Result<Vec<Tiling>> {
     let structure = structure(problem, &h100())?;
-    Ok(if problem.pass == Pass::Forward { classes::of(&structure) } else { Vec::new() })
+    let ranked = if problem.pass == Pass::Forward { forward::ranked(problem, &structure, &h100()) } else { Vec::new() };
+    Ok(ranked.into_iter().map(|(tiling, _)| tiling).collect())
+}
+
+/// The clocks that the cost model expects an H100 to take for a forward `problem` with `tiling`.
+pub fn estimate(problem: &Problem, tiling: Tiling) -> Result<f64> {
+    let plan = Plan::new(problem, &h100(), Some(tiling))?;
+    Ok(cost::clocks(problem, &plan.structure, tiling, &h100()))
 }
 
 /// The PTX of each attention kernel that an H100 would run for `problem`, with `tiling` if one is given. It needs no GPU.

@@ -6,7 +6,7 @@ use crate::kernels::{Structure, is_tileable};
 
 const ALIGNMENT: usize = 256;
 
-/// Tile counters, if any; copies of the tensors that the copy engine cannot reach; and backward's ledger.
+/// Tile counters, if any; copies of the tensors that the copy engine cannot reach; and the ledger, which holds forward's partials or backward's sums.
 #[derive(Default)]
 pub struct Workspace {
     pub has_counters: bool,
@@ -32,10 +32,20 @@ impl Workspace {
         [entry_bytes, entries]: [usize; 2],
     ) -> Result<Self> {
         let mut workspace = Self { has_counters, bytes: ALIGNMENT * usize::from(has_counters), ..Self::default() };
-        for operand in
-            [Operand::Q, Operand::K, Operand::V, Operand::DOut, Operand::DQ, Operand::DK, Operand::DV, Operand::DBias]
-        {
-            let Some(view) = problem.views.get(operand) else { continue };
+        for operand in [
+            Operand::Q,
+            Operand::Qv,
+            Operand::K,
+            Operand::V,
+            Operand::DOut,
+            Operand::DQ,
+            Operand::DK,
+            Operand::DV,
+            Operand::DBias,
+        ] {
+            let Some(view) = problem.views.get(operand).filter(|_| !(operand == Operand::V && structure.v_in_k)) else {
+                continue;
+            };
             let dtype = structure.working_dtype(operand);
             // Gradients are written in whole vectors.
             let overhangs = problem.pass.outputs().contains(&operand) && !view.shape[3].is_multiple_of(8);

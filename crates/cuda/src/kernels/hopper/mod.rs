@@ -34,16 +34,21 @@ impl Crew {
         (1 + self.consumers + u32::from(self.assistant_registers.is_some())) * WARPGROUP
     }
 
-    /// What a consumer's thread has once the warpgroups have traded. A lone consumer has the most there is without.
-    fn consumer_registers(self) -> u32 {
-        let all = 65536 / self.threads() / 8 * 8 * self.threads() / WARPGROUP;
+    /// What a consumer's thread has once the warpgroups have traded, where a multiprocessor holds this many CTAs. A
+    /// lone consumer has the most there is without.
+    fn consumer_registers(self, residents: u32) -> u32 {
+        let all = 65536 / residents / self.threads() / 8 * 8 * self.threads() / WARPGROUP;
         let left = all - self.producer_registers - self.assistant_registers.unwrap_or(0);
         (left / self.consumers / 8 * 8).min(255)
     }
 
     /// Starts a CTA, and gives each warp its job and its index among the warps that have that job.
-    fn assign_roles(self, shared: &SharedMemory, [produce, consume, assist]: [&dyn Fn(I32); 3]) {
-        let (warp, trades) = (warp_index(), self.consumers > 1);
+    fn assign_roles(self, shared: &SharedMemory, roles: [&dyn Fn(I32); 3]) {
+        self.assign_roles_among(1, shared, roles);
+    }
+
+    fn assign_roles_among(self, residents: u32, shared: &SharedMemory, [produce, consume, assist]: [&dyn Fn(I32); 3]) {
+        let (warp, trades) = (warp_index(), self.consumers * residents > 1);
         let [first_consumer, first_assistant] = [1, 1 + self.consumers].map(|groups| (groups * WARPS_PER_GROUP) as i32);
         admit_later_grids();
         when(thread_index().eq(0), || shared.initialise_barriers());
@@ -53,7 +58,7 @@ impl Crew {
             produce(warp);
         };
         let consume = || {
-            trades.then(|| grow_registers(self.consumer_registers()));
+            trades.then(|| grow_registers(self.consumer_registers(residents)));
             consume(warp - first_consumer);
         };
         let compute = || match self.assistant_registers {
@@ -69,8 +74,13 @@ impl Crew {
 
 /// Whether buffers of these sizes fit in a CTA's shared memory.
 fn fits_shared(buffers: &[u32]) -> bool {
+    fits_shared_among(1, buffers)
+}
+
+/// Likewise, where a multiprocessor holds this many CTAs. The system keeps a kilobyte for each.
+fn fits_shared_among(residents: u32, buffers: &[u32]) -> bool {
     let padded = buffers.iter().map(|bytes| bytes.next_multiple_of(SharedMemory::ALIGNMENT));
-    SharedMemory::HEADER + padded.sum::<u32>() <= 227 * 1024
+    SharedMemory::HEADER + padded.sum::<u32>() <= (228 / residents - 1) * 1024
 }
 
 /// Panels of 64 columns take the fewest copies, but where panels of 32 pad less, the room is worth more.

@@ -1,22 +1,28 @@
 //! Which rows each warpgroup computes, and when.
 //!
-//! A *unit* is 64 queries of one head. A *stream* is one key head of one sequence, and a *tile* is a few units of one
-//! stream, which share its keys and values. A stream's units are listed last rows first with its query heads side by
-//! side, so that a tile's units see about the same keys and tile 0, its first in *rank*, is the longest.
+//! A *unit* is 64 rows: queries of one head or, [packed](packing), fewer queries of several. A *stream* is one key head
+//! of one sequence, and a *tile* is a few units of one stream, which share its keys and values. A stream's units are
+//! listed last rows first with its query heads side by side, so that a tile's units see about the same keys and tile 0,
+//! its first in *rank*, is the longest. Several CTAs may each take a *piece* of a tile's keys.
 
 mod board;
 mod dense;
+mod forward;
+pub mod packing;
+pub mod pieces;
 pub mod ragged;
 mod unit;
 
-use rapt_core::{Span, Visibility};
+use rapt_core::{Operand, Pass, Span};
 use rapt_ptx::*;
 
 pub use board::{Board, Poster};
 pub use dense::Pairing;
+pub use forward::{Division, Scheduler, Split};
 pub use unit::Unit;
 
-use super::lengths::{Extent, Lengths};
+use super::faults::Status;
+use super::lengths::Lengths;
 use super::{Call, Structure};
 
 /// Queries in a unit.
@@ -42,93 +48,63 @@ pub struct Batch {
     pub keys: Lengths,
     /// Query heads for each key head.
     pub group: Divisor,
+    checks: Option<Checks>,
+}
+
+/// What forward holds lengths to, if it reads any.
+struct Checks {
+    status: Status,
+    /// The most queries and keys that each table of scores covers.
+    covered: Vec<(Operand, [I32; 2])>,
 }
 
 impl Batch {
     pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
+        let is_checked = Pass::of(&structure.dtypes) == Pass::Forward && !structure.is_dense();
         Self {
             queries: Lengths::of_queries(parameters, structure),
             keys: Lengths::of_keys(parameters, structure),
             group: parameters.divisor(|call| call.problem().group() as i32),
-        }
-    }
-}
-
-enum Order {
-    Dense(dense::Order),
-    Ragged(ragged::Order),
-}
-
-/// The warp that works out a forward CTA's tiles. A tile's units are `Unit::nth` of its record on the board.
-pub struct Scheduler {
-    order: Order,
-    batch: Batch,
-    visibility: Visibility,
-    /// Units in a tile.
-    consumers: i32,
-    pub board: Board,
-}
-
-impl Scheduler {
-    /// A scheduler that runs at most `depth` tiles ahead of its `readers`, which are warps.
-    pub fn declare(
-        parameters: &mut Parameters<Call>,
-        shared: &mut SharedMemory,
-        structure: &Structure,
-        consumers: u32,
-        depth: u32,
-        readers: u32,
-    ) -> Self {
-        Self {
-            order: match structure.is_dense() {
-                true => Order::Dense(dense::Order::declare(parameters, structure.visibility.causal)),
-                false => Order::Ragged(ragged::Order::declare(parameters, structure, 0)),
-            },
-            batch: Batch::declare(parameters, structure),
-            visibility: structure.visibility,
-            consumers: consumers as i32,
-            board: Board::new(shared, depth, consumers * Unit::BYTES, readers),
+            checks: is_checked.then(|| Checks::declare(parameters, structure)),
         }
     }
 
-    /// The scheduling warp's whole job.
-    pub fn run(&self) {
-        self.board.fill(|poster| {
-            let round = var(0);
-            let announce = |tile: Tile| {
-                self.announce(poster, &tile, round);
-                round.set(round + 1);
-            };
-            let tiles_per_stream = |queries, _| Divisor::constant(self.consumers).divide_up(self.units(queries));
-            match &self.order {
-                Order::Dense(order) => order.each(&self.batch, round, announce),
-                Order::Ragged(order) => order.each(&self.batch, tiles_per_stream, announce),
-            }
-        });
+    /// Waits for whatever may have written the lengths.
+    fn await_lengths(&self) {
+        if self.checks.is_some() {
+            await_earlier_grids();
+        }
     }
 
-    /// How many units a stream with these queries has.
-    fn units(&self, queries: Span<I32>) -> I32 {
-        slabs(queries.room) * self.batch.group.value
-    }
-
-    /// Each lane works out one of the tile's units.
-    fn announce(&self, poster: &Poster, tile: &Tile, round: I32) {
-        let (group, queries) = (self.batch.group, tile.queries);
-        let index = self.units(queries) - 1 - (tile.rank * self.consumers + lane().min(self.consumers - 1));
-        let (slab, member) = group.divide(index.max(0));
-        // A tile may have more places than the stream has units left. Those lie past every row.
-        let first_row = index.lt(0).select(queries.room, slab * UNIT_ROWS);
-        let end =
-            Extent { visibility: self.visibility, queries: queries.len, keys: tile.keys.len }.unit_key_end(first_row);
-        let tile_ends = [I32::min, I32::max].map(|extreme| end.reduce_quad(extreme).uniform());
-
-        // Consumers take the longest unit in turn, so that none falls ever further behind.
-        let seat = (round & 1).eq(0).select(lane(), var(self.consumers - 1) - lane());
-        poster.post(|record| {
-            when(lane().lt(self.consumers), || {
-                Unit::nth(record, seat).write(tile, tile.kv_head * group.value + member, first_row, end, tile_ends);
-            });
+    /// A sequence's queries and keys. In a forward pass, a bad length leaves it no keys, which start at −1.
+    fn spans(&self, sequence: I32) -> (Span<I32>, Span<I32>) {
+        let Some(checks) = &self.checks else { return (self.queries.span(sequence), self.keys.span(sequence)) };
+        // Reporting comes after all reading, so that the loads are in flight together.
+        let mut values = Vec::new();
+        let [queries, keys] = [&self.queries, &self.keys]
+            .map(|side| side.inspect_span(sequence, |is_bad, operand, value| values.push((is_bad, operand, value))));
+        for &(operand, covered) in &checks.covered {
+            let lengths = [queries.len, keys.len].into_iter().zip(covered);
+            values.extend(lengths.map(|(length, covered)| (length.gt(covered), operand, length)));
+        }
+        // The last store stays, and a bad value may make those after it look bad.
+        let is_faulty = values.into_iter().rev().fold(var(false), |any, (is_bad, operand, value)| {
+            checks.status.report(is_bad, operand, sequence, value);
+            any | is_bad
         });
+        (queries, Span { start: is_faulty.select(-1, keys.start), len: is_faulty.select(0, keys.len), ..keys })
+    }
+}
+
+impl Checks {
+    fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
+        let covered = |call: &Call, table: Operand, axis: usize| match call.problem().views[table].shape[axis] {
+            1 => i32::MAX,
+            size => size as i32,
+        };
+        let tables = [Operand::Mask, Operand::Bias].into_iter().filter(|&table| structure.has(table));
+        let covered =
+            tables.map(|table| (table, [2, 3].map(|axis| parameters.scalar(move |call| covered(call, table, axis)))));
+        Self { covered: covered.collect(), status: Status::declare(parameters, structure) }
     }
 }

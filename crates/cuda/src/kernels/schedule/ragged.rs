@@ -6,6 +6,7 @@
 use rapt_core::{Pass, Problem, Span};
 use rapt_ptx::*;
 
+use super::pieces::{Cut, Cutter, Piece, Survey, quotient};
 use super::{Batch, Tile};
 use crate::kernels::{Call, Structure};
 
@@ -53,17 +54,66 @@ impl Order {
         body: impl FnOnce(Tile),
     ) {
         await_earlier_grids();
+        self.walk(batch, None, None, tiles_per_stream, |tile, _| body(tile));
+    }
+
+    /// Runs `body` on one tile, if the batch has that many.
+    pub fn nth(
+        &self,
+        batch: &Batch,
+        index: I32,
+        tiles_per_stream: impl FnOnce(Span<I32>, Span<I32>) -> I32,
+        body: impl FnOnce(Tile),
+    ) {
+        await_earlier_grids();
+        self.walk(batch, Some(index), None, tiles_per_stream, |tile, _| body(tile));
+    }
+
+    /// Runs `body` on this CTA's pieces, and returns the number of slots that all CTAs use.
+    pub fn each_piece(
+        &self,
+        batch: &Batch,
+        cutter: &Cutter,
+        tiles_per_stream: impl Fn(Span<I32>, Span<I32>) -> I32,
+        body: impl FnOnce(Tile, Piece),
+    ) -> I32 {
+        batch.await_lengths();
+        let survey = Survey::empty();
+        for_each(0, self.batch, WARP as i32, |first| {
+            let (queries, keys) = self.spans(batch, first + lane(), self.batch);
+            cutter.count(survey, tiles_per_stream(queries, keys) * self.kv_heads, keys.len);
+        });
+        let cut = cutter.cut(survey);
+        await_earlier_grids();
+        self.walk(batch, None, Some(&cut), tiles_per_stream, body);
+        cut.used
+    }
+
+    /// Finds the tile of each of this CTA's tickets, or of the `only` one.
+    fn walk(
+        &self,
+        batch: &Batch,
+        only: Option<I32>,
+        cut: Option<&Cut>,
+        tiles_per_stream: impl FnOnce(Span<I32>, Span<I32>) -> I32,
+        body: impl FnOnce(Tile, Piece),
+    ) {
         let entries = self.batch + self.gaps(batch);
         // `ticket` counts from the first tile of the 32 sequences at hand, and `passed` is the tiles before those.
-        let (class, first, ticket, passed) = (var(0), var(0), cta_index(), var(0));
+        let (class, first, ticket, passed) = (var(0), var(0), only.map_or_else(cta_index, var), var(0));
         if self.pass == Pass::Backward {
             self.draw(ticket, passed);
         }
         repeat(|exit| {
             let (queries, keys) = self.spans(batch, first + lane(), entries);
             let tiles_per_stream = tiles_per_stream(queries, keys);
-            let is_due = self.class(keys.len).eq(class) & (first + lane()).lt(entries);
+            // Tiles that all start at once need no order.
+            let own_class =
+                only.map_or_else(|| class_of(keys.len, cut.map_or(self.long, |cut| cut.long_sequence)), |_| var(0));
+            let is_due = own_class.eq(class) & (first + lane()).lt(entries);
             let tiles = is_due.select(tiles_per_stream * self.kv_heads, 0);
+            let allotment = cut.map(|cut| cut.allot(tiles, keys.len));
+            let tiles = allotment.map_or(tiles, |allotment| tiles * allotment.pieces);
             let tiles_so_far = tiles.prefix_sum();
             let position = ticket - (tiles_so_far - tiles);
             let holders = position.cast::<u32>().lt(tiles.cast::<u32>()).ballot();
@@ -73,6 +123,7 @@ impl Order {
                     let skipped = tiles_so_far.in_lane(31);
                     ticket.set(ticket - skipped);
                     passed.set(passed + skipped);
+                    cut.into_iter().zip(allotment).for_each(|(cut, allotment)| cut.pass(allotment));
                     let wraps = (first + WARP as i32).ge(entries);
                     first.set(wraps.select(0, first + WARP as i32));
                     class.set(class + wraps.select(1, 0));
@@ -84,11 +135,24 @@ impl Order {
                         len: span.len.in_lane(holder),
                         room: span.room.in_lane(holder),
                     };
-                    let (kv_head, rank) = self.place(position.in_lane(holder), tiles_per_stream.in_lane(holder));
+                    let (position, ranks) = (position.in_lane(holder), tiles_per_stream.in_lane(holder));
+                    let count = allotment.map_or(var(1), |allotment| allotment.pieces.in_lane(holder));
+                    let (kv_head, place) = self.place(position, ranks, count);
+                    let (rank, piece) = allotment.map_or((place, Piece::whole()), |allotment| {
+                        let (rank, first_slot) = (quotient(place, count), allotment.first_slot.in_lane(holder));
+                        (
+                            rank,
+                            Piece {
+                                index: place - rank * count,
+                                count,
+                                slot: first_slot + kv_head * ranks * count + place,
+                            },
+                        )
+                    });
                     let (sequence, kv_head) =
                         self.merged.map_or((first + holder, kv_head), |heads| heads.divide(kv_head));
-                    body(Tile { sequence, kv_head, rank, queries: share(queries), keys: share(keys) });
-                    self.draw(ticket, passed);
+                    body(Tile { sequence, kv_head, rank, queries: share(queries), keys: share(keys) }, piece);
+                    if only.is_some() { class.set(CLASSES) } else { self.draw(ticket, passed) }
                 },
             );
             exit.when(class.eq(CLASSES));
@@ -109,8 +173,9 @@ impl Order {
             to.room.set(from.room);
         };
         when(entry.lt(self.batch), || {
-            assign(queries, batch.queries.span(entry));
-            assign(keys, batch.keys.span(entry));
+            let spans = batch.spans(entry);
+            assign(queries, spans.0);
+            assign(keys, spans.1);
         });
         if self.gaps(batch) > 0 {
             let is_gap = entry.ge(self.batch) & entry.lt(entries);
@@ -119,15 +184,10 @@ impl Order {
         (queries, keys)
     }
 
-    fn class(&self, keys: I32) -> I32 {
-        (0..CLASSES - 1).fold(var(0), |class, longer| class + keys.lt(self.long >> (2 * longer)).select(1, 0))
-    }
-
-    /// The key head and rank of a sequence's `position`th tile. Heads go in groups, longest tile first: few enough
-    /// to share the cache, and enough to end with short tiles.
-    fn place(&self, position: I32, tiles_per_stream: I32) -> (I32, I32) {
-        let quotient = |a: I32, b: I32| (a.cast::<u32>() / b.cast::<u32>()).cast::<i32>();
-        let heads = quotient(self.interleaved_tiles, tiles_per_stream).max(1);
+    /// The key head of a sequence's `position`th piece, and the piece's place in that stream. Heads go in groups,
+    /// longest tile first: few enough to share the cache, and enough to end with short tiles.
+    fn place(&self, position: I32, ranks: I32, pieces: I32) -> (I32, I32) {
+        let (heads, tiles_per_stream) = (quotient(self.interleaved_tiles, ranks).max(1), ranks * pieces);
         let first_head = quotient(position, heads * tiles_per_stream) * heads;
         let (position, heads) = (position - first_head * tiles_per_stream, heads.min(self.kv_heads - first_head));
         let rank = quotient(position, heads);
@@ -139,4 +199,9 @@ impl Order {
         when(self.counter.0.gt(0) & lane().eq(0), || ticket.set(self.counter.fetch_add(1) - passed));
         ticket.set(ticket.uniform() + if self.pass == Pass::Forward { cta_count() } else { var(0) });
     }
+}
+
+/// The first class starts at `long` keys.
+fn class_of(keys: I32, long: I32) -> I32 {
+    (0..CLASSES - 1).fold(var(0), |class, longer| class + keys.lt(long >> (2 * longer)).select(1, 0))
 }

@@ -3,30 +3,84 @@
 use rapt_core::{Span, Visibility};
 use rapt_ptx::*;
 
-use super::Tile;
+use super::UNIT_ROWS;
 use crate::kernels::lengths::Extent;
 
-/// A unit's record in shared memory. Fields are read where they are needed, so that they hold no register between.
+/// A unit's record. In shared memory, fields are read where they are needed, so that they hold no register between.
 #[derive(Clone, Copy)]
-pub struct Unit(Shared);
+pub struct Unit {
+    words: Words,
+    /// Whether it has the fields of packed heads and of pieces. Without them it has one head, and all its keys.
+    is_long: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Words {
+    Shared(Shared),
+    Registers([I32; 16]),
+}
+
+/// What a record says; [`Unit`]'s methods explain the fields.
+pub(super) struct Fields {
+    pub sequence: I32,
+    pub kv_head: I32,
+    pub queries: Span<I32>,
+    pub keys: Span<I32>,
+    pub first_row: I32,
+    pub head: I32,
+    pub heads: I32,
+    pub packing: I32,
+    pub first_key: I32,
+    pub key_end: I32,
+    pub common_key_end: I32,
+    pub tile_key_end: I32,
+    pub piece: I32,
+    pub pieces: I32,
+    pub entry: I32,
+}
+
+impl Fields {
+    /// The record, in vectors. A short one is the first three.
+    pub fn vectors(&self) -> [[I32; 4]; 4] {
+        [
+            [self.tile_key_end, self.key_end, self.first_row, self.head],
+            [self.queries.start, self.queries.len, self.queries.room, self.sequence],
+            [self.keys.start, self.keys.len, self.common_key_end, self.kv_head],
+            [self.first_key, self.packing | self.heads << 16, self.piece | self.pieces << 16, self.entry],
+        ]
+    }
+}
 
 impl Unit {
-    pub(super) const BYTES: u32 = 48;
+    pub const LONG_BYTES: u32 = 64;
+    /// The most pieces that a record can count.
+    pub const MOST_PIECES: usize = (1 << 15) - 1;
 
-    /// One of the units of the tile announced at `tile`.
-    pub fn nth(tile: &Shared, index: impl Value<i32>) -> Self {
-        Self(tile.plus(var(index) * Self::BYTES as i32))
+    pub(super) fn bytes(is_long: bool) -> u32 {
+        if is_long { Self::LONG_BYTES } else { 48 }
     }
 
-    pub(super) fn write(self, tile: &Tile, head: I32, first_row: I32, key_end: I32, tile_key_ends: [I32; 2]) {
-        let [common_key_end, tile_key_end] = tile_key_ends;
-        let (queries, keys) = (tile.queries, tile.keys);
-        self.0.store_all(&[tile_key_end, key_end, first_row, head]);
-        self.0.plus(16).store_all(&[queries.start, queries.len, queries.room, tile.sequence]);
-        self.0.plus(32).store_all(&[keys.start, keys.len, common_key_end, tile.kv_head]);
+    pub(super) fn at(record: Shared, is_long: bool) -> Self {
+        Self { words: Words::Shared(record), is_long }
     }
 
-    /// One past the last key that any unit of the tile sees.
+    /// Reads a long record from global memory.
+    pub fn fetch(record: Global) -> Self {
+        let vectors = [0, 16, 32, 48].map(|offset| record.plus(offset).load_all::<i32, 4>());
+        Self { words: Words::Registers(std::array::from_fn(|index| vectors[index / 4][index % 4])), is_long: true }
+    }
+
+    /// The first key of the tile's piece: a multiple of the block.
+    pub fn first_key(self) -> I32 {
+        self.long_word(12, 0)
+    }
+
+    /// [`Unit::first_key`], which the assembler then knows to be the same across the warp.
+    pub fn uniform_first_key(self) -> I32 {
+        if self.is_long { self.first_key().uniform() } else { self.first_key() }
+    }
+
+    /// One past the piece's last key that any unit of the tile sees. This and the next two are never below the first key.
     pub fn tile_key_end(self) -> I32 {
         self.word(0)
     }
@@ -36,18 +90,42 @@ impl Unit {
         self.word(10)
     }
 
-    /// One past the last key that any of this unit's rows sees.
+    /// One past the piece's last key that any of this unit's rows sees.
     pub fn key_end(self) -> I32 {
         self.word(1)
     }
 
-    /// Counted from the sequence's first query.
+    /// The first query, counted from the sequence's first.
     pub fn first_row(self) -> I32 {
         self.word(2)
     }
 
+    /// The first head.
     pub fn head(self) -> I32 {
         self.word(3)
+    }
+
+    /// The binary logarithm of the rows that each query has.
+    pub fn packing(self) -> I32 {
+        self.long_word(13, 0) & 0xFFFF
+    }
+
+    pub fn query_of(self, row: I32) -> I32 {
+        self.first_row() + (row >> self.packing())
+    }
+
+    /// The head of a row, or the unit's last if the row has none.
+    pub fn head_of(self, row: I32) -> I32 {
+        if self.is_long { self.head() + self.member(row).min(self.heads() - 1) } else { self.head() }
+    }
+
+    pub fn has_head_of(self, row: I32) -> Pred {
+        self.member(row).lt(self.heads())
+    }
+
+    /// How many of the rows, from the first, belong to query slots of the sequence.
+    pub fn rows(self) -> I32 {
+        ((self.queries().room - self.first_row()).min(UNIT_ROWS) << self.packing()).min(UNIT_ROWS)
     }
 
     pub fn queries(self) -> Span<I32> {
@@ -62,6 +140,11 @@ impl Unit {
         Span { start: self.word(8), len: self.word(9), room: self.word(9) }
     }
 
+    /// Whether one of the sequence's lengths is out of range. It then has no keys.
+    pub fn is_faulty(self) -> Pred {
+        self.keys().start.lt(0)
+    }
+
     pub fn extent(self, visibility: Visibility) -> Extent {
         Extent { visibility, queries: self.queries().len, keys: self.keys().len }
     }
@@ -70,7 +153,36 @@ impl Unit {
         self.word(11)
     }
 
-    fn word(self, index: i32) -> I32 {
-        self.0.plus(4 * index).load()
+    /// Which of its tile's pieces this is.
+    pub fn piece(self) -> I32 {
+        self.long_word(14, 0) & 0xFFFF
+    }
+
+    pub fn pieces(self) -> I32 {
+        self.long_word(14, 1 << 16) >> 16
+    }
+
+    /// Where in the workspace the unit's partials go, if its tile is split there.
+    pub fn entry(self) -> I32 {
+        self.long_word(15, 0)
+    }
+
+    fn heads(self) -> I32 {
+        self.long_word(13, 1 << 16) >> 16
+    }
+
+    fn member(self, row: I32) -> I32 {
+        row & ((var(1) << self.packing()) - 1)
+    }
+
+    fn long_word(self, index: usize, otherwise: i32) -> I32 {
+        if self.is_long { self.word(index) } else { var(otherwise) }
+    }
+
+    fn word(self, index: usize) -> I32 {
+        match self.words {
+            Words::Shared(record) => record.plus(4 * index as i32).load(),
+            Words::Registers(words) => words[index],
+        }
     }
 }

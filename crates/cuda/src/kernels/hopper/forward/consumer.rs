@@ -1,24 +1,61 @@
 //! The warpgroups that compute. While one runs its softmax, the others have the tensor cores.
 
+use std::ops::Range;
+
 use rapt_ptx::*;
 
 use super::Cta;
+use super::blocks::Blocks;
+use super::relay::{Follower, Leader};
 use crate::kernels::dropout::{HeadDropout, Seeded};
 use crate::kernels::hopper::seat;
-use crate::kernels::schedule::Unit;
+use crate::kernels::schedule::{Split, Unit};
 use crate::kernels::scores::WarpScores;
 use crate::kernels::softmax::{Softmax, Totals};
 
+/// A computing warp's share of every tile.
+pub struct Seat {
+    /// Its index among the computing warps.
+    pub warp: I32,
+    pub unit: I32,
+    /// The first of its 16 rows in that unit.
+    pub first_row: I32,
+    pub columns: Range<u32>,
+}
+
+impl Seat {
+    /// The thread's first or second row of the unit.
+    pub fn row(&self, index: usize) -> I32 {
+        self.first_row + Accumulator::row_in_warp(index)
+    }
+}
+
+/// A warp's end of a ring of blocks.
+struct Reader<'a>(&'a Blocks, Receiver);
+
+impl<'a> Reader<'a> {
+    fn of(blocks: &'a Blocks) -> Self {
+        Self(blocks, blocks.ring.receiver())
+    }
+
+    fn wait(&self) -> Filled {
+        let block = self.1.wait();
+        self.0.admit();
+        block
+    }
+}
+
 struct Consumer<'a> {
     cta: &'a Cta<'a>,
+    seat: Seat,
     q: Receiver,
-    k: Receiver,
-    v: Receiver,
+    k: Reader<'a>,
+    /// If values are in the keys' buffers, it follows `k` through the same ring.
+    v: Reader<'a>,
     /// Keeps the warpgroups staggered. Left alone they fall into step, and all want the same unit at once.
     tensor_cores: Option<Turnstile>,
     dropout: Option<Seeded>,
-    /// The first of the warp's 16 rows in its unit.
-    warp_row: I32,
+    leader: Option<Leader>,
 }
 
 /// A unit under way: the weights of its latest block are yet to be multiplied by their values.
@@ -47,57 +84,86 @@ impl Progress<'_> {
 impl Cta<'_> {
     /// The whole job of the `warp`th computing warp.
     pub(super) fn consume(&self, warp: I32) {
-        let (group, warp_row) = seat(warp);
+        let ((group, first_row), columns) = (seat(warp), self.tiling.columns(self.structure));
         await_earlier_grids();
-        let consumer = Consumer {
+        let consumer = |unit: I32, half: usize| Consumer {
             cta: self,
-            q: self.q.ring.nth(group).receiver(),
-            k: self.k.ring.receiver(),
-            v: self.v.ring.receiver(),
-            tensor_cores: self.tiling.takes_turns.then(|| Turnstile::join(group, self.tiling.consumers)),
+            seat: Seat { warp, unit, first_row, columns: columns[half].clone() },
+            q: self.q.ring.nth(unit).receiver(),
+            k: Reader::of(&self.k),
+            v: Reader::of(self.v.as_ref().unwrap_or(&self.k)),
+            tensor_cores: self.tiling.takes_turns.then(|| Turnstile::join(unit, self.tiling.consumers)),
             dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
-            warp_row,
+            leader: self.relay.as_ref().map(|relay| relay.leader()),
         };
-        // No product reads these zeros, but without them CUDA 12's assemblers serialise all products.
-        let mut out = Accumulator::zeros(self.v.tiles.shape.columns);
-        self.scheduler.board.each_tile(|tile| {
-            let unit = Unit::nth(tile, group);
-            let key_end = unit.key_end().uniform();
-            let totals = Totals::blank();
-            when(key_end.gt(0), || totals.set(consumer.attend(unit, key_end, &mut out)));
-            self.output.store(unit, warp, consumer.warp_row, &out, totals);
-            consumer.skip_blocks(key_end, unit.tile_key_end().uniform());
-        });
-        if let Some(turnstile) = consumer.tensor_cores {
-            turnstile.leave();
+        match &self.relay {
+            None => consumer(group, 0).run(Consumer::attend),
+            Some(relay) => branch(
+                group.eq(0),
+                || consumer(var(0), 0).run(Consumer::attend),
+                || {
+                    let follower = relay.follower();
+                    consumer(var(0), 1).run(|consumer, _, keys, out| consumer.follow(&follower, keys, out));
+                },
+            ),
         }
         self.output.finish();
     }
 }
 
 impl Consumer<'_> {
-    /// Leaves the unit's output, not yet normalised, in `out`.
-    fn attend(&self, unit: Unit, key_end: I32, out: &mut Accumulator) -> Totals {
+    /// Works through the CTA's tiles. `attend` is given a unit and some of its keys, as [`Consumer::attend`] is.
+    fn run(self, attend: impl FnOnce(&Self, Unit, Range<I32>, &mut Accumulator) -> Totals) {
+        let (cta, seat) = (self.cta, &self.seat);
+        // No product reads these zeros, but without them CUDA 12's assemblers serialise all products.
+        let out = Accumulator::zeros(seat.columns.len() as u32);
+        cta.scheduler.board.each_tile(|tile| {
+            let unit = cta.scheduler.unit(tile, seat.unit);
+            let (first_key, key_end) = (unit.uniform_first_key(), unit.key_end().uniform());
+            let attend = |first_key, key_end| attend(&self, unit, first_key..key_end, &mut out.clone());
+            let totals = Totals::blank();
+            when(key_end.gt(first_key), || {
+                totals.set(match &cta.segments {
+                    None => attend(first_key, key_end),
+                    Some(segments) => segments.attend(cta, unit, seat.warp, &out, attend),
+                });
+            });
+            // A cluster's partials take the place of the rings.
+            let skips_first = matches!(cta.tiling.split, Split::Cluster(_));
+            skips_first.then(|| self.skip_blocks(key_end, unit));
+            cta.output.deliver(unit, seat, &out, totals);
+            (!skips_first).then(|| self.skip_blocks(key_end, unit));
+        });
+        if let Some(turnstile) = self.tensor_cores {
+            turnstile.leave();
+        }
+    }
+
+    /// Leaves the output for these keys, not yet normalised, in `out`.
+    fn attend(&self, unit: Unit, Range { start, end: key_end }: Range<I32>, out: &mut Accumulator) -> Totals {
         let (cta, block_keys) = (self.cta, self.cta.tiling.block_keys);
         let (queries, k) = (self.q.wait(), self.k.wait());
-        let q = cta.q.tiles.shape.at(queries.data());
+        let q = cta.q.shape.at(queries.data());
         let s = self.multiply_keys(q, &k, block_keys);
-        let (scores, common_end) =
-            (cta.scores.of_warp(unit, self.warp_row), unit.common_key_end().uniform() - cta.tiling.narrow_keys as i32);
+        let (scores, common_end) = (
+            cta.scores.of_warp(unit, self.seat.first_row),
+            unit.common_key_end().uniform() - cta.tiling.narrow_keys as i32,
+        );
         let s = s.wait();
-        k.release();
-        scores.modify(&s, var(0));
+        self.release_keys(k);
+        scores.modify(&s, start);
         let p = Fragments::undefined(block_keys);
         let softmax = Softmax::start(cta.structure.half, cta.scores.remaining_scale, &s, &p);
         let dropout = self.dropout.map(|dropout| dropout.of_head(unit.sequence(), unit.head()));
-        let first_query = unit.first_row() + self.warp_row;
+        let first_query = unit.first_row() + self.seat.first_row;
         let mut progress =
             Progress { q, scores, softmax, dropout, first_query, out: out.clone(), started: var(false), common_end };
-        progress.drop_weights(&p, var(0));
+        progress.drop_weights(&p, start);
+        self.leader.iter().for_each(|leader| leader.send_block([var(1.0); 2], &p));
 
         // A last block that is mostly hidden is computed at the narrow width.
         let narrow = cta.tiling.narrow_keys;
-        let next_key = var(block_keys as i32);
+        let next_key = start + block_keys as i32;
         cta.each_block(next_key, key_end - narrow as i32, |first_key| {
             self.step(&mut progress, &p, first_key, &p);
             next_key.set(first_key + block_keys as i32);
@@ -122,11 +188,27 @@ impl Consumer<'_> {
             finish(&p)
         }
         v.release();
+        self.leader.iter().for_each(|leader| leader.send_totals(totals));
         totals
+    }
+
+    /// Like [`Consumer::attend`], for the warpgroup that is sent its weights.
+    fn follow(&self, follower: &Follower, keys: Range<I32>, out: &mut Accumulator) -> Totals {
+        let p = Fragments::undefined(self.cta.tiling.block_keys);
+        self.cta.each_block(keys.start, keys.end, |first_key| {
+            let (factors, v) = (follower.receive_block(&p), self.v.wait());
+            rarely((!(factors[0].eq(1.0) & factors[1].eq(1.0))).any_in_warp(), || out.scale_rows(factors));
+            self.multiply_values(out, &p, &v, first_key.gt(keys.start)).wait();
+            v.release();
+        });
+        follower.receive_totals()
     }
 
     /// Multiplies one block's keys and the previous block's values, then leaves the new block's weights in `next`.
     fn step(&self, progress: &mut Progress, p: &Fragments, first_key: I32, next: &Fragments) {
+        if self.cta.tiling.is_serial(self.cta.structure) {
+            return self.step_serially(progress, p, first_key, next);
+        }
         let (k, v) = (self.k.wait(), self.v.wait());
         let (q, out, started) = (progress.q, &mut progress.out, progress.started);
         let turn = self.tensor_cores.as_ref().map(|turnstile| turnstile.take(first_key.lt(progress.common_end)));
@@ -138,7 +220,7 @@ impl Consumer<'_> {
         started.set(true);
 
         let s = s.wait();
-        k.release();
+        self.release_keys(k);
         progress.scores.modify(&s, first_key);
         if self.cta.tiling.overlap {
             let spare = Fragments::undefined(next.columns());
@@ -159,17 +241,49 @@ impl Consumer<'_> {
         progress.drop_weights(next, first_key);
     }
 
-    /// Lets go of the blocks that only the tile's other units need.
-    fn skip_blocks(&self, key_end: I32, tile_key_end: I32) {
-        let block_keys = Divisor::constant(self.cta.tiling.block_keys as i32);
-        self.cta.each_block(block_keys.divide_up(key_end) * block_keys.value, tile_key_end, |_| {
-            self.k.wait().release();
-            self.v.wait().release();
+    /// Like [`Consumer::step`], but lets go of the previous block before it waits for the next.
+    fn step_serially(&self, progress: &mut Progress, p: &Fragments, first_key: I32, next: &Fragments) {
+        let v = self.v.wait();
+        let out = self.multiply_values(&mut progress.out, p, &v, progress.started).wait();
+        v.release();
+        progress.started.set(true);
+        let k = self.k.wait();
+        let s = self.multiply_keys(progress.q, &k, next.columns()).wait();
+        self.release_keys(k);
+        progress.scores.modify(&s, first_key);
+        let factors = [var(1.0), var(1.0)];
+        progress.softmax.step(&s, next, |found| {
+            out.scale_rows(found);
+            (0..2).for_each(|row| factors[row].set(found[row]));
         });
+        progress.drop_weights(next, first_key);
+        self.leader.iter().for_each(|leader| leader.send_block(factors, next));
+    }
+
+    /// Lets go of the blocks that only the tile's other units need.
+    fn skip_blocks(&self, key_end: I32, unit: Unit) {
+        if self.cta.tiling.consumers > 1 {
+            let block_keys = Divisor::constant(self.cta.tiling.block_keys as i32);
+            self.cta.each_block(
+                block_keys.divide_up(key_end) * block_keys.value,
+                unit.tile_key_end().uniform(),
+                |_| {
+                    self.release_keys(self.k.wait());
+                    self.v.wait().release();
+                },
+            );
+        }
+    }
+
+    /// A buffer that also holds values is released with those.
+    fn release_keys(&self, k: Filled) {
+        if self.cta.v.is_some() {
+            k.release();
+        }
     }
 
     fn multiply_keys<'a>(&self, q: SharedTile<'a>, k: &'a Filled, width: u32) -> Pending<'a> {
-        multiply_transposed(self.cta.structure.half, Lhs::Shared(q), self.cta.k.tiles.shape.at(k.data()), width)
+        multiply_transposed(self.cta.structure.half, Lhs::Shared(q), self.cta.k.shape.at(k.data()), width)
     }
 
     fn multiply_values<'a>(
@@ -179,6 +293,7 @@ impl Consumer<'_> {
         v: &'a Filled,
         accumulate: Pred,
     ) -> Pending<'a> {
-        multiply_add(self.cta.structure.half, out, p, self.cta.v.tiles.shape.at(v.data()), accumulate)
+        let values = self.v.0.shape.at(v.data()).columns(self.seat.columns.clone());
+        multiply_add(self.cta.structure.half, out, p, values, accumulate)
     }
 }

@@ -1,45 +1,51 @@
 //! The forward pass: a CTA holds a few units of queries, and streams their keys and values past them.
 
+mod blocks;
 mod consumer;
-mod loaders;
+mod exchange;
 mod output;
+mod queries;
+mod relay;
+mod segments;
 mod tiling;
 
-use rapt_core::Operand;
 use rapt_ptx::*;
 
+pub use segments::Segments;
 pub use tiling::Tiling;
 
-use super::{Feed, LOOKAHEAD, WARPS_PER_GROUP};
-use crate::kernels::addressing::Tiles;
+use super::{LOOKAHEAD, WARPS_PER_GROUP};
 use crate::kernels::dropout::Dropout;
-use crate::kernels::schedule::Scheduler;
+use crate::kernels::schedule::{Division, Scheduler, Split};
 use crate::kernels::scores::Scores;
 use crate::kernels::{Call, Structure};
+use blocks::Blocks;
 use output::Output;
-
-/// One warp each loads queries, keys and values.
-const LOADERS: u32 = 3;
+use queries::Queries;
+use relay::Relay;
 
 /// What all of a CTA's warps share.
 struct Cta<'a> {
     structure: &'a Structure,
     tiling: Tiling,
     scheduler: Scheduler,
-    /// The first consumer's ring; each has its own.
-    q: Feed,
-    k: Feed,
-    v: Feed,
+    q: Queries,
+    k: Blocks,
+    /// Absent if the values are in the keys' buffers.
+    v: Option<Blocks>,
     scores: Scores,
     dropout: Option<Dropout>,
+    relay: Option<Relay>,
+    segments: Option<Segments>,
     output: Output,
 }
 
 pub fn generate(structure: &Structure, tiling: Tiling) -> Program<Call> {
-    record("rapt_forward", tiling.crew().threads(), 1, |parameters, shared| {
+    let crew = tiling.crew(structure);
+    record("rapt_forward", crew.threads(), tiling.residents, |parameters, shared| {
         let cta = Cta::declare(parameters, shared, structure, tiling);
-        let produce = |warp: I32| branch(warp.eq(0), || cta.scheduler.run(), || when(elect(), || cta.load(warp - 1)));
-        tiling.crew().assign_roles(shared, [&produce, &|warp| cta.consume(warp), &|_| {}]);
+        let produce = |warp: I32| branch(warp.eq(0), || cta.scheduler.run(), || cta.load(warp - 1));
+        crew.assign_roles_among(tiling.residents, shared, [&produce, &|warp| cta.consume(warp), &|_| {}]);
     })
 }
 
@@ -50,37 +56,40 @@ impl<'a> Cta<'a> {
         structure: &'a Structure,
         tiling: Tiling,
     ) -> Self {
-        let (shapes, consumer_warps) = (tiling.shapes(structure), tiling.consumers * WARPS_PER_GROUP);
-        let q = Feed {
-            tiles: Tiles::declare(parameters, Operand::Q, shapes.q),
-            ring: Ring::several(shared, tiling.consumers, tiling.q_slots, shapes.q.bytes(), WARPS_PER_GROUP),
-        };
-        let [k, v] = [(Operand::K, shapes.k), (Operand::V, shapes.v)].map(|(operand, shape)| Feed {
-            tiles: Tiles::declare(parameters, operand, shape),
-            ring: Ring::new(shared, tiling.stages, shape.bytes(), consumer_warps),
-        });
-        let readers = consumer_warps + LOADERS;
+        let consumer_warps = tiling.crew(structure).consumers * WARPS_PER_GROUP;
+        // The rings lie side by side, from the queries' on.
+        let q = Queries::declare(parameters, shared, structure, tiling);
+        let (k, v) = Blocks::declare(parameters, shared, structure, tiling);
+        let readers = consumer_warps + 2 + u32::from(v.is_some());
+        let division = Division { units: tiling.consumers, block_keys: tiling.block_keys, split: tiling.split };
+        let depth = if let Split::Cluster(_) = tiling.split { 2 } else { LOOKAHEAD };
+        let scores = Scores::declare(parameters, structure);
         Self {
             structure,
             tiling,
+            scheduler: Scheduler::declare(parameters, shared, structure, division, depth, readers),
+            dropout: Dropout::declare(parameters, structure),
+            relay: (tiling.columns(structure).len() > 1).then(|| Relay::declare(shared, tiling.block_keys)),
+            segments: structure.batch_invariant.then(|| Segments::declare(parameters, structure, tiling)),
+            output: Output::declare(parameters, shared, structure, tiling, q.ring.start(), scores.remaining_scale),
+            scores,
             q,
             k,
             v,
-            scheduler: Scheduler::declare(parameters, shared, structure, tiling.consumers, LOOKAHEAD, readers),
-            scores: Scores::declare(parameters, structure),
-            dropout: Dropout::declare(parameters, structure),
-            output: Output::declare(
-                parameters,
-                shared,
-                structure,
-                (tiling.staged_panels > 0).then_some(shapes.out),
-                consumer_warps,
-            ),
+        }
+    }
+
+    /// The whole job of one of the three loading warps.
+    fn load(&self, warp: I32) {
+        when(warp.eq(0), || self.load_blocks(&self.k, true));
+        when(warp.eq(1), || when(elect(), || self.load_queries()));
+        if let Some(values) = &self.v {
+            when(warp.eq(2), || self.load_blocks(values, false));
         }
     }
 
     /// Runs `body` on the first key of each block from `start` up to `end`.
-    fn each_block(&self, start: impl Value<i32>, end: I32, body: impl FnOnce(I32)) {
+    fn each_block(&self, start: I32, end: I32, body: impl FnOnce(I32)) {
         for_each(start, end, self.tiling.block_keys as i32, body);
     }
 }

@@ -1,138 +1,140 @@
-//! Writing results. Each warp stores its own 16 rows, so none waits for another.
+//! Where a unit's rows go. Each warp stores its own 16, so none waits for another.
 
-use rapt_core::{DType, Operand, Sequences};
-use rapt_ptx::ir::Half;
+use rapt_core::Operand;
 use rapt_ptx::*;
 
-use crate::kernels::addressing::{ElementRow, Elements, Rows, Tiles};
-use crate::kernels::hopper::store_through;
-use crate::kernels::schedule::Unit;
-use crate::kernels::softmax::Totals;
-use crate::kernels::{Call, Structure, dropout};
+use super::Tiling;
+use super::consumer::Seat;
+use super::exchange::Exchange;
+use crate::kernels::addressing::Tiles;
+use crate::kernels::hopper::{WARPS_PER_GROUP, store_through};
+use crate::kernels::partial::{Layout, Partials, masses};
+use crate::kernels::results::Results;
+use crate::kernels::schedule::{Split, Unit};
+use crate::kernels::softmax::{Scale, Totals};
+use crate::kernels::{Call, Structure};
 
-enum Destination {
-    /// Through a buffer for each warp, and the copy engine.
-    Staged { tiles: Tiles, buffers: Shared },
-    /// Straight from registers: two columns at a time if `paired`.
-    Direct { elements: Elements, is_single: bool, paired: bool },
+/// Where the pieces of a split tile meet.
+enum Meeting {
+    Cluster(Exchange),
+    Workspace(Partials),
 }
 
 pub struct Output {
-    half: Half,
-    width: i32,
-    queries: Sequences,
-    out: Destination,
-    lse: Option<Elements>,
-    stats: Option<Elements>,
-    /// What dropout multiplies the kept weights by.
-    gain: Option<F32>,
+    results: Results,
+    /// A buffer for each warp, through which the copy engine stores units of one head.
+    staging: Option<(Tiles, Shared)>,
+    meeting: Option<Meeting>,
+    may_be_faulty: bool,
 }
 
 impl Output {
+    /// The buffers from `rings` on are free once all consumers are done with them.
     pub fn declare(
         parameters: &mut Parameters<Call>,
         shared: &mut SharedMemory,
         structure: &Structure,
-        staging: Option<TileShape>,
-        warps: u32,
+        tiling: Tiling,
+        rings: Shared,
+        scale: Scale,
     ) -> Self {
-        let out = match staging {
-            Some(shape) => Destination::Staged {
-                tiles: Tiles::declare(parameters, Operand::Out, shape),
-                buffers: shared.reserve(warps * shape.bytes()),
-            },
-            None => Destination::Direct {
-                elements: Elements::declare(parameters, Operand::Out),
-                is_single: structure.dtypes[Operand::Out] == DType::F32,
-                paired: structure.tileable_out && structure.v_width.is_multiple_of(2),
-            },
-        };
-        let [lse, stats] =
-            [Operand::Lse, Operand::Stats].map(|operand| Elements::declare_given(parameters, structure, operand));
-        let gain = structure.has_dropout.then(|| dropout::declare_gain(parameters));
+        let (shape, warps) = (tiling.shapes(structure).out, tiling.consumers * WARPS_PER_GROUP);
         Self {
-            half: structure.half,
-            width: structure.v_width as i32,
-            queries: structure.queries,
-            out,
-            lse,
-            stats,
-            gain,
+            results: Results::declare(parameters, structure),
+            staging: (tiling.staged_panels > 0)
+                .then(|| (Tiles::declare(parameters, Operand::Out, shape), shared.reserve(warps * shape.bytes()))),
+            meeting: match tiling.split {
+                Split::Never => None,
+                Split::Cluster(_) => Some(Meeting::Cluster(Exchange::declare(shared, structure, tiling, rings, scale))),
+                Split::Workspace(_) => {
+                    Some(Meeting::Workspace(Partials::declare(parameters, structure.v_width, tiling.consumers)))
+                }
+            },
+            may_be_faulty: !structure.is_dense(),
         }
     }
 
     pub fn warm(&self) {
-        if let Destination::Staged { tiles, .. } = &self.out {
-            tiles.warm();
-        }
+        self.staging.iter().for_each(|(tiles, _)| tiles.warm());
     }
 
-    /// Normalises and writes the rows of `unit` from `warp_row`. Padding, and rows that saw no key, get zeros.
-    pub fn store(&self, unit: Unit, warp: I32, warp_row: I32, out: &Accumulator, totals: Totals) {
-        let (span, first) = (unit.queries(), unit.first_row() + warp_row);
-        let rows = Rows { count: span.room, ..Rows::of(self.queries, unit.sequence(), unit.head(), span) };
-        when(first.lt(rows.count).any_in_warp(), || {
-            let queries = [0, 1].map(|row| first + Accumulator::row_in_warp(row));
-            let is_padding = queries.map(|query| self.queries.used.map_or(var(false), |_| query.ge(span.len)));
-            let is_blank = [0, 1].map(|row| totals.factors[row].eq(f32::INFINITY) | is_padding[row]);
-            // Multiplying by zero would not do: these rows may hold NaN.
-            rarely((is_blank[0] | is_blank[1]).any_in_warp(), || {
-                out.update(|value, row, _| is_blank[row].select(0.0, value));
-                totals.clear_rows(is_blank);
-            });
-            out.scale_rows(totals.factors.map(|factor| self.gain.map_or(factor, |gain| factor * gain)));
-
-            match &self.out {
-                Destination::Staged { tiles, buffers } => {
-                    let buffer = buffers.plus(warp * tiles.shape.bytes() as i32);
-                    for (index, part) in (0..).zip(out.split(tiles.shape.columns)) {
-                        store_through(buffer, self.half, &[(tiles, index * tiles.shape.columns, part)], rows, first);
-                    }
-                }
-                Destination::Direct { elements, is_single, paired } => {
-                    for (row, query) in queries.into_iter().enumerate() {
-                        when(query.lt(rows.count), || {
-                            self.write_row(elements.token(rows, query), &out.row(row), *is_single, *paired)
-                        });
-                    }
-                }
+    /// Normalises the warp's rows and passes them on. Padding, and rows that saw no key, get zeros.
+    pub fn deliver(&self, unit: Unit, seat: &Seat, out: &Accumulator, totals: Totals) {
+        let Some(meeting) = &self.meeting else { return self.store(unit, seat, out, totals) };
+        let share = || {
+            if let Meeting::Cluster(_) = meeting {
+                arrive_in_cluster();
             }
-            let query = Totals::own_row(queries);
-            when((lane() & 2).eq(0) & query.lt(rows.count), || {
-                if let Some(lse) = &self.lse {
-                    lse.token(rows, query).start.store(totals.lse);
-                }
-                if let Some(stats) = &self.stats {
-                    let stats = stats.token(rows, query);
-                    stats.start.store(totals.reference);
-                    stats.at(var(1)).store(totals.log_sum);
-                }
-            });
-        });
+            self.clear_blank_rows(unit, seat, out, totals);
+            out.scale_rows(totals.factors);
+            match meeting {
+                Meeting::Cluster(exchange) => exchange.combine(&self.results, unit, seat, out, masses(totals)),
+                Meeting::Workspace(partials) => save(partials, unit, seat, out, totals),
+            }
+        };
+        branch(unit.pieces().uniform().eq(1), || self.store(unit, seat, out, totals), share);
     }
 
     /// Shared memory must outlive the copies out of it.
     pub fn finish(&self) {
-        if let Destination::Staged { .. } = self.out {
+        if self.staging.is_some() {
             await_store_sources();
         }
     }
 
-    fn write_row(&self, to: ElementRow, values: &[F32], is_single: bool, paired: bool) {
-        let (first, bytes) = (Accumulator::first_column(), if is_single { 4 } else { 2 });
-        let start = to.start.plus((first * bytes).widen());
-        for (index, values) in (0..).step_by(1 + usize::from(paired)).zip(values.chunks(1 + usize::from(paired))) {
-            let offset = Accumulator::column_offset(index);
-            let write = || {
-                let address = if paired { start.plus(i64::from(offset * bytes)) } else { to.at(first + offset) };
-                match is_single {
-                    true => address.store_all(values),
-                    false => address
-                        .store_bytes(2 * values.len(), U32::pack(self.half, [values[0], values[values.len() - 1]])),
+    fn clear_blank_rows(&self, unit: Unit, seat: &Seat, out: &Accumulator, totals: Totals) {
+        let is_padding = |row| unit.query_of(seat.row(row)).ge(unit.queries().len);
+        let is_padding = [0, 1].map(|row| self.results.queries.used.map_or(var(false), |_| is_padding(row)));
+        let filler = || if self.may_be_faulty { unit.is_faulty().select(f32::NAN, 0.0) } else { var(0.0) };
+        totals.clear_blank_rows(out, is_padding, filler);
+    }
+
+    fn store(&self, unit: Unit, seat: &Seat, out: &Accumulator, totals: Totals) {
+        let (results, first) = (&self.results, unit.query_of(seat.first_row));
+        when(first.lt(unit.queries().room).any_in_warp(), || {
+            self.clear_blank_rows(unit, seat, out, totals);
+            out.scale_rows(totals.factors.map(|factor| results.final_factor(factor)));
+            let direct = || {
+                for index in 0..2 {
+                    let row = results.row(unit, seat.row(index));
+                    when(row.exists, || results.write_elements(row, seat.columns.start, &out.row(index)));
                 }
             };
-            // Only the last eight columns can overhang the true width.
-            if offset | 7 < self.width { write() } else { when((first + offset).lt(self.width), write) }
-        }
+            match &self.staging {
+                None => direct(),
+                Some((tiles, buffers)) => {
+                    let staged = || {
+                        let buffer = buffers.plus(seat.warp * tiles.shape.bytes() as i32);
+                        let rows = results.row(unit, seat.first_row).rows;
+                        for part in (0..).step_by(tiles.shape.columns as usize).zip(out.split(tiles.shape.columns)) {
+                            store_through(buffer, results.half, &[(tiles, part.0, part.1)], rows, first);
+                        }
+                    };
+                    if self.meeting.is_some() {
+                        branch(unit.packing().uniform().eq(0), staged, direct)
+                    } else {
+                        staged()
+                    }
+                }
+            }
+            if seat.columns.start == 0 {
+                let row = results.row(unit, Totals::own_row([0, 1].map(|index| seat.row(index))));
+                when((lane() & 2).eq(0) & row.exists, || results.write_statistics(row, totals.statistics()));
+            }
+        });
+    }
+}
+
+/// Writes the warp's rows to the unit's entry.
+fn save(partials: &Partials, unit: Unit, seat: &Seat, out: &Accumulator, totals: Totals) {
+    for (index, mass) in masses(totals).into_iter().enumerate() {
+        when(seat.row(index).lt(unit.rows()), || {
+            let partial = partials.row(unit.entry(), seat.row(index));
+            let first = partial.plus(Layout::first_offset(seat.columns.start).widen());
+            Layout::vectors_of(&out.row(index)).for_each(|(at, vector)| first.plus(i64::from(at)).store_all(&vector));
+            if seat.columns.start == 0 {
+                when((lane() & 3).eq(0), || partial.plus(i64::from(partials.layout.mass_offset())).store_all(&mass));
+            }
+        });
     }
 }

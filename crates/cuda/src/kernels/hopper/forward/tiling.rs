@@ -1,18 +1,26 @@
 //! The choices that shape a Hopper kernel, and whether they fit the hardware.
 
 use std::fmt;
+use std::ops::Range;
 
+use rapt_core::Operand;
 use rapt_ptx::TileShape;
-use rapt_ptx::device::Swizzle;
+use rapt_ptx::device::{CLUSTER_SIZES, Swizzle};
 
+use super::exchange::Exchange;
+use super::relay::Relay;
 use crate::kernels::Structure;
-use crate::kernels::hopper::{Crew, WARPS_PER_GROUP, fits_shared};
-use crate::kernels::schedule::UNIT_ROWS;
+use crate::kernels::hopper::{Crew, WARPS_PER_GROUP, fits_shared_among};
+use crate::kernels::schedule::pieces::SEGMENT_KEYS;
+use crate::kernels::schedule::{Split, UNIT_ROWS};
+
+/// The most columns that one warpgroup can sum.
+const MOST_COLUMNS: u32 = 256;
 
 /// How a forward kernel divides its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
-    /// Warpgroups that compute, 64 queries each: 1 to 4.
+    /// Units of 64 rows in a tile: 1 to 4. Each has a warpgroup, or two if values are over 256 wide.
     pub consumers: u32,
     /// Keys in a block: a multiple of 16, up to 256.
     pub block_keys: u32,
@@ -30,9 +38,13 @@ pub struct Tiling {
     pub staged_panels: u32,
     /// The layout of tiles in shared memory. Narrower ones waste less of it on odd widths.
     pub swizzle: Swizzle,
+    /// CTAs that fit on a multiprocessor: 1 or 2. With 2, a call's CTAs can start before the last call's have ended.
+    pub residents: u32,
+    /// Whether CTAs share the keys of a tile. Its number is a launch argument.
+    pub split: Split,
 }
 
-/// The tiles of each tensor.
+/// The tiles of each tensor. With `qv`, queries and keys are the two pieces side by side, values first.
 pub(super) struct Shapes {
     pub q: TileShape,
     pub k: TileShape,
@@ -40,10 +52,40 @@ pub(super) struct Shapes {
     pub out: TileShape,
 }
 
+/// The columns of a tile that come from one tensor.
+pub(super) struct Part {
+    pub operand: Operand,
+    pub shape: TileShape,
+    pub width: u32,
+    /// Of its first panel.
+    pub offset: i32,
+}
+
 impl Tiling {
+    /// The tiling without its launch arguments, so that equal classes have equal code.
+    pub(crate) fn class(self) -> Self {
+        let split = match self.split {
+            Split::Never => Split::Never,
+            Split::Cluster(_) => Split::Cluster(1),
+            Split::Workspace(_) => Split::Workspace(0),
+        };
+        Self { split, ..self }
+    }
+
     /// Whether a kernel can be generated with this tiling.
     pub(crate) fn fits(self, structure: &Structure) -> bool {
-        (1..=4).contains(&self.consumers)
+        let is_wide = structure.v_width > MOST_COLUMNS;
+        let splits_soundly = match self.split {
+            Split::Never => !structure.batch_invariant,
+            Split::Cluster(size) => {
+                let rings: u32 = self.buffers(structure)[..3].iter().sum();
+                (size == 1 || CLUSTER_SIZES.contains(&size))
+                    && !structure.batch_invariant
+                    && self.consumers * Exchange::inbox_bytes(structure) <= rings
+            }
+            Split::Workspace(_) => !structure.batch_invariant || (SEGMENT_KEYS as u32).is_multiple_of(self.block_keys),
+        };
+        (1..=if self.split == Split::Never { 4 } else { 3 }).contains(&self.consumers)
             && (16..=256).contains(&self.block_keys)
             && self.block_keys.is_multiple_of(16)
             && self.narrow_keys < self.block_keys
@@ -52,30 +94,68 @@ impl Tiling {
             && (1..=4).contains(&self.stages)
             && (1..=2).contains(&self.q_slots)
             && (self.staged_panels == 0 || structure.can_stage_out())
-            && fits_shared(&self.buffers(structure))
+            && (self.residents == 1 || self.residents == 2 && self.crew(structure).consumers == 1)
+            && (!is_wide || self.consumers == 1 && self.narrow_keys == 0 && self.staged_panels == 0)
+            && !(self.is_serial(structure) && (self.overlap || self.takes_turns))
+            && splits_soundly
+            && fits_shared_among(self.residents, &self.buffers(structure))
     }
 
     /// The registers that a consumer has left after its matrices.
     pub(crate) fn spare_registers(self, structure: &Structure) -> i32 {
-        let Shapes { v, .. } = self.shapes(structure);
         let weights = self.block_keys / 4 * (1 + u32::from(self.overlap));
-        let matrices = self.block_keys / 2 + weights + v.columns / 2;
-        self.crew().consumer_registers() as i32 - matrices as i32
+        let matrices = self.block_keys / 2 + weights + self.columns(structure)[0].end / 2;
+        self.crew(structure).consumer_registers(self.residents) as i32 - matrices as i32
     }
 
-    pub(super) fn crew(self) -> Crew {
-        Crew {
-            consumers: self.consumers,
-            producer_registers: if self.consumers == 2 { 24 } else { 32 },
-            assistant_registers: None,
-        }
+    /// Whether a block's values are used up before the next block's keys are awaited. Otherwise a unit holds two
+    /// blocks at once, which takes a third if keys and values share their buffer.
+    pub(crate) fn is_serial(self, structure: &Structure) -> bool {
+        structure.v_width > MOST_COLUMNS || structure.is_latent() && self.stages < 3
+    }
+
+    /// The output columns of each of a unit's warpgroups.
+    pub(crate) fn columns(self, structure: &Structure) -> Vec<Range<u32>> {
+        let all = structure.v_width.next_multiple_of(8);
+        let each = all.div_ceil(all.div_ceil(MOST_COLUMNS)).next_multiple_of(self.swizzle.columns());
+        (0..all).step_by(each as usize).map(|first| first..all.min(first + each)).collect()
+    }
+
+    pub(super) fn crew(self, structure: &Structure) -> Crew {
+        let consumers = self.consumers * self.columns(structure).len() as u32;
+        let is_plain = self.split == Split::Never && structure.paging.is_none();
+        let producer_registers = match consumers * self.residents {
+            2 if is_plain || self.consumers == 2 => 24,
+            2 => 40,
+            _ => 32,
+        };
+        Crew { consumers, producer_registers, assistant_registers: None }
+    }
+
+    /// The first column of q and k in their tiles.
+    fn key_column(self, structure: &Structure) -> u32 {
+        if structure.has(Operand::Qv) { structure.v_width.next_multiple_of(self.swizzle.columns()) } else { 0 }
+    }
+
+    /// The parts of a tile of queries or keys, given the operands that have the values' and the keys' width.
+    pub(super) fn parts(self, structure: &Structure, tile: TileShape, [latent, plain]: [Operand; 2]) -> Vec<Part> {
+        let part = |operand, width, offset| Part {
+            operand,
+            shape: TileShape::holding(tile.rows, width, self.swizzle),
+            width,
+            offset,
+        };
+        let latent = structure.has(Operand::Qv).then(|| part(latent, structure.v_width, 0));
+        let offset = latent.as_ref().map_or(0, |part| part.shape.bytes() as i32);
+        latent.into_iter().chain([part(plain, structure.qk_width, offset)]).collect()
     }
 
     pub(super) fn shapes(self, structure: &Structure) -> Shapes {
         let shape = |rows, width| TileShape::holding(rows, width, self.swizzle);
+        let depth = self.key_column(structure) + structure.qk_width;
         Shapes {
-            q: shape(UNIT_ROWS as u32, structure.qk_width),
-            k: shape(self.block_keys, structure.qk_width),
+            q: shape(UNIT_ROWS as u32, depth),
+            k: shape(self.block_keys, depth),
             v: shape(self.block_keys, structure.v_width),
             out: shape(
                 UNIT_ROWS as u32 / WARPS_PER_GROUP,
@@ -84,15 +164,29 @@ impl Tiling {
         }
     }
 
-    fn buffers(self, structure: &Structure) -> [u32; 3] {
+    /// The rings of queries, keys and values, and then the rest.
+    fn buffers(self, structure: &Structure) -> [u32; 5] {
         let Shapes { q, k, v, out } = self.shapes(structure);
-        let staging = WARPS_PER_GROUP * out.bytes();
-        [self.stages * k.bytes(), self.stages * v.bytes(), self.consumers * (self.q_slots * q.bytes() + staging)]
+        [
+            self.consumers * self.q_slots * q.bytes(),
+            self.stages * k.bytes(),
+            if structure.is_latent() { 0 } else { self.stages * v.bytes() },
+            self.consumers * WARPS_PER_GROUP * out.bytes(),
+            if structure.v_width > MOST_COLUMNS { Relay::bytes(self.block_keys) } else { 0 },
+        ]
     }
 }
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}x{} tiles, {} stages", self.consumers * UNIT_ROWS as u32, self.block_keys, self.stages)
+        write!(f, "{}x{} tiles, {} stages", self.consumers * UNIT_ROWS as u32, self.block_keys, self.stages)?;
+        if self.residents > 1 {
+            f.write_str(", half a multiprocessor each")?;
+        }
+        match self.split {
+            Split::Never | Split::Cluster(1) | Split::Workspace(0) => Ok(()),
+            Split::Cluster(size) => write!(f, ", keys split over clusters of {size}"),
+            Split::Workspace(_) => f.write_str(", long sequences split through the workspace"),
+        }
     }
 }

@@ -1,0 +1,105 @@
+//! The kernel that adds up the partials which a forward kernel has left in the workspace.
+
+use rapt_ptx::*;
+
+use super::partial::{Fold, Partials, VECTOR_BYTES};
+use super::results::Results;
+use super::schedule::Unit;
+use super::scores::remaining_scale;
+use super::softmax::Scale;
+use super::{Call, Structure};
+
+pub const THREADS: u32 = 256;
+pub const RESIDENTS: u32 = 4;
+/// Partials that a thread has in flight.
+const BATCH: i32 = 4;
+/// The most lanes that share a vector. With more, a load would use half of its sector.
+const MOST_LANES: i32 = 16;
+
+/// A *job* is one share of an entry. The jobs of all the pieces of a unit divide its vectors among them.
+pub fn generate(structure: &Structure, units: u32) -> Program<Call> {
+    record("rapt_combine", THREADS, RESIDENTS, |parameters, _| {
+        let combiner = Combiner {
+            partials: Partials::declare(parameters, structure.v_width, units),
+            results: Results::declare(parameters, structure),
+            scale: remaining_scale(parameters, structure),
+            shares: parameters.divisor(|call| call.grid(0).pieces.shares as i32),
+            keeps_order: structure.batch_invariant,
+        };
+        admit_later_grids();
+        await_earlier_grids();
+        let job = cta_index();
+        repeat(|exit| {
+            let (entry, share) = combiner.shares.divide(job);
+            exit.when(entry.ge(combiner.partials.entries));
+            let unit = Unit::fetch(combiner.partials.entry(entry));
+            exit.when(unit.pieces().eq(0));
+            combiner.combine(unit, entry, share);
+            job.set(job + cta_count());
+        });
+    })
+}
+
+struct Combiner {
+    partials: Partials,
+    results: Results,
+    scale: Scale,
+    shares: Divisor,
+    /// Whether pieces must be added one by one, from the first.
+    keeps_order: bool,
+}
+
+impl Combiner {
+    fn combine(&self, unit: Unit, entry: I32, share: I32) {
+        let (pieces, vectors) = (unit.pieces(), Divisor::constant(self.partials.layout.vectors));
+        let first_entry = entry - unit.piece() * self.partials.units;
+        // Many pieces are dealt to several neighbouring lanes.
+        let doublings = if self.keeps_order { 0 } else { MOST_LANES.ilog2() };
+        let spread = (0..doublings).fold(var(0), |bits, bit| bits + pieces.gt(BATCH << bit).select(1, 0));
+        let lanes = var(1) << spread;
+        let (items, own_piece) = (unit.rows() * vectors.value, lane() & (lanes - 1));
+        let thread = (unit.piece() * self.shares.value + share) * THREADS as i32 + thread_index();
+        repeat(|exit| {
+            let item = thread >> spread;
+            exit.when(!item.lt(items).any_in_warp());
+            let (row, vector) = vectors.divide(item.min(items - 1));
+            let (fold, sums) = (Fold::empty(self.scale), [(); 4].map(|()| var(0.0)));
+            let piece = var(own_piece);
+            repeat(|exit| {
+                let batch = (0..BATCH).map(|step| self.load(first_entry, piece + lanes * step, pieces, row, vector));
+                for (mass, values) in batch.collect::<Vec<_>>() {
+                    let add = fold.take(mass);
+                    sums.into_iter().zip(values).for_each(|(sum, value)| sum.set(add(sum, value)));
+                }
+                piece.set(piece + lanes * BATCH);
+                exit.when((piece - own_piece).ge(pieces));
+            });
+            for distance in (0..doublings).map(|bit| 1 << bit) {
+                when(lanes.gt(distance), || {
+                    let theirs = |value: F32| value.in_lane(lane() ^ distance);
+                    let factor = fold.raise(theirs(fold.reference));
+                    fold.total.set(fold.total + theirs(fold.total));
+                    sums.into_iter().for_each(|sum| sum.set(sum * factor + theirs(sum * factor)));
+                });
+            }
+            when(item.lt(items) & own_piece.eq(0), || {
+                fold.write(&self.results, self.results.row(unit, row), &[(vector, sums)]);
+            });
+            sync_warp();
+            thread.set(thread + pieces * self.shares.value * THREADS as i32);
+        });
+    }
+
+    /// A piece's mass and vector. Past the last piece, the mass is that of no keys.
+    fn load(&self, first_entry: I32, piece: I32, pieces: I32, row: I32, vector: I32) -> ([F32; 2], [F32; 4]) {
+        let (mass, values) = ([(); 2].map(|()| var(f32::NEG_INFINITY)), [(); 4].map(|()| var(0.0)));
+        let partial = self.partials.row(first_entry + piece * self.partials.units, row);
+        let [mass_at, values_at] =
+            [var(self.partials.layout.mass_offset()), vector * VECTOR_BYTES].map(|offset| partial.plus(offset.widen()));
+        when(piece.lt(pieces), || {
+            let loaded = mass_at.load_all::<f32, 2>().into_iter().chain(values_at.load_all::<f32, 4>());
+            mass.into_iter().chain(values).zip(loaded).for_each(|(own, value)| own.set(value));
+        });
+        (mass, values)
+    }
+}

@@ -1,0 +1,96 @@
+//! The thread that loads queries.
+
+use rapt_core::{Operand, Storage};
+use rapt_ptx::*;
+
+use super::{Cta, Tiling};
+use crate::kernels::addressing::{Rows, Tiles};
+use crate::kernels::hopper::WARPS_PER_GROUP;
+use crate::kernels::schedule::pieces::SEGMENT_KEYS;
+use crate::kernels::schedule::{Split, Unit};
+use crate::kernels::{Call, Structure};
+
+/// The tensors that make up a tile, each with the offset of its first panel.
+type Parts = Vec<(Tiles, i32)>;
+
+pub struct Queries {
+    /// The first consumer's ring; each has its own.
+    pub ring: Ring,
+    pub shape: TileShape,
+    /// For units of one head, and for packed ones. The latter can also serve a packing of 0, if all units have that.
+    plain: Parts,
+    packed: Parts,
+}
+
+impl Queries {
+    pub fn declare(
+        parameters: &mut Parameters<Call>,
+        shared: &mut SharedMemory,
+        structure: &Structure,
+        tiling: Tiling,
+    ) -> Self {
+        let shape = tiling.shapes(structure).q;
+        let mut parts = |is_needed: bool, declare: fn(&mut _, _, _) -> Tiles| {
+            let parts = tiling.parts(structure, shape, [Operand::Qv, Operand::Q]).into_iter().filter(|_| is_needed);
+            parts.map(|part| (declare(parameters, part.operand, part.shape), part.offset)).collect()
+        };
+        let packs = tiling.split != Split::Never;
+        Self {
+            ring: Ring::several(shared, tiling.consumers, tiling.q_slots, shape.bytes(), WARPS_PER_GROUP),
+            shape,
+            plain: parts(!packs || structure.queries.storage != Storage::Batched, Tiles::declare),
+            packed: parts(packs, Tiles::declare_packed),
+        }
+    }
+
+    fn fill(&self, slot: Vacant, unit: Unit, rows: Rows) {
+        slot.full.arrive_expecting(self.shape.bytes());
+        let load = |parts: &Parts| {
+            for (tiles, offset) in parts {
+                tiles.load(slot.data.plus(*offset), slot.full, rows, unit.first_row());
+            }
+        };
+        match (self.plain.is_empty(), self.packed.is_empty()) {
+            (false, false) => branch(unit.packing().eq(0), || load(&self.plain), || load(&self.packed)),
+            (false, true) => load(&self.plain),
+            (true, _) => load(&self.packed),
+        }
+    }
+}
+
+impl Cta<'_> {
+    pub(super) fn load_queries(&self) {
+        let Queries { ring, plain, packed, .. } = &self.q;
+        let senders: Vec<_> = (0..self.tiling.consumers as i32).map(|index| ring.nth(var(index)).sender()).collect();
+        plain.iter().chain(packed).for_each(|(tiles, _)| tiles.warm());
+        self.output.warm();
+        await_earlier_grids();
+        self.scheduler.board.each_tile_alone(|tile| {
+            let each_unit = |first_key: I32, body: &dyn Fn(&Sender, Unit, Rows)| {
+                for (index, sender) in (0..).zip(&senders) {
+                    let unit = self.scheduler.unit(tile, index);
+                    when(unit.key_end().gt(first_key), || {
+                        body(
+                            sender,
+                            unit,
+                            Rows::of(self.structure.queries, unit.sequence(), unit.head(), unit.queries()),
+                        );
+                    });
+                }
+            };
+            let any = self.scheduler.unit(tile, 0);
+            if self.tiling.q_slots == 1 && packed.is_empty() {
+                // The slot comes free only just before it is needed again.
+                each_unit(any.first_key(), &|_, unit, rows| {
+                    plain.iter().for_each(|(tiles, _)| tiles.prefetch(rows, unit.first_row()));
+                });
+            }
+            let fill =
+                |first_key| each_unit(first_key, &|sender, unit, rows| self.q.fill(sender.acquire(), unit, rows));
+            match self.segments {
+                Some(_) => for_each(any.first_key(), any.tile_key_end(), SEGMENT_KEYS, fill),
+                None => fill(any.first_key()),
+            }
+        });
+    }
+}

@@ -1,0 +1,109 @@
+//! Writing a forward pass's results straight from registers.
+
+use rapt_core::{DType, Operand, Sequences};
+use rapt_ptx::ir::Half;
+use rapt_ptx::*;
+
+use super::addressing::{ElementRow, Elements, Rows};
+use super::schedule::Unit;
+use super::{Call, Structure, dropout};
+
+pub struct Results {
+    pub half: Half,
+    pub width: u32,
+    pub queries: Sequences,
+    out: Elements,
+    is_single: bool,
+    /// Whether two columns can be written at a time.
+    paired: bool,
+    lse: Option<Elements>,
+    stats: Option<Elements>,
+    /// What dropout multiplies the kept weights by.
+    gain: Option<F32>,
+}
+
+/// One of a unit's rows.
+#[derive(Clone, Copy)]
+pub struct Row {
+    /// The slots of its head and sequence, padding included.
+    pub rows: Rows,
+    query: I32,
+    /// Whether the outputs have it.
+    pub exists: Pred,
+}
+
+impl Results {
+    pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
+        let [lse, stats] =
+            [Operand::Lse, Operand::Stats].map(|operand| Elements::declare_given(parameters, structure, operand));
+        Self {
+            half: structure.half,
+            width: structure.v_width,
+            queries: structure.queries,
+            out: Elements::declare(parameters, Operand::Out),
+            is_single: structure.dtypes[Operand::Out] == DType::F32,
+            paired: structure.tileable_out && structure.v_width.is_multiple_of(2),
+            lse,
+            stats,
+            gain: structure.has_dropout.then(|| dropout::declare_gain(parameters)),
+        }
+    }
+
+    pub fn row(&self, unit: Unit, index: I32) -> Row {
+        let (span, query) = (unit.queries(), unit.query_of(index));
+        let rows = Rows { count: span.room, ..Rows::of(self.queries, unit.sequence(), unit.head_of(index), span) };
+        Row { rows, query, exists: query.lt(span.room) & unit.has_head_of(index) }
+    }
+
+    /// What a row is finally multiplied by, if `factor` normalises it.
+    pub fn final_factor(&self, factor: F32) -> F32 {
+        self.gain.map_or(factor, |gain| factor * gain)
+    }
+
+    /// Writes the thread's elements of an accumulator's row, which starts at `first_column`.
+    pub fn write_elements(&self, row: Row, first_column: u32, values: &[F32]) {
+        let (to, first) = (self.out.token(row.rows, row.query), Accumulator::first_column() + first_column as i32);
+        for (index, pair) in (0..).step_by(2).zip(values.as_chunks().0) {
+            let offset = Accumulator::column_offset(index);
+            // Only the last eight columns can overhang the true width.
+            self.write_pair(to, first, offset, *pair, first_column + offset as u32 + 8 > self.width);
+        }
+    }
+
+    /// Writes the four values that an accumulator's thread `vector % 4` has of the `vector / 4`th sixteen columns.
+    pub fn write_vector(&self, row: Row, vector: I32, [a, b, c, d]: [F32; 4]) {
+        let (to, first) = (self.out.token(row.rows, row.query), (vector >> 2) * 16 + (vector & 3) * 2);
+        for (offset, pair) in [(0, [a, b]), (8, [c, d])] {
+            self.write_pair(to, first, offset, pair, !self.width.is_multiple_of(16));
+        }
+    }
+
+    pub fn write_statistics(&self, row: Row, [lse, reference, log_sum]: [F32; 3]) {
+        if let Some(elements) = &self.lse {
+            elements.token(row.rows, row.query).start.store(lse);
+        }
+        if let Some(elements) = &self.stats {
+            let stats = elements.token(row.rows, row.query);
+            stats.start.store(reference);
+            stats.at(var(1)).store(log_sum);
+        }
+    }
+
+    fn write_pair(&self, to: ElementRow, first: I32, offset: i32, pair: [F32; 2], may_overhang: bool) {
+        let bytes = if self.is_single { 4 } else { 2 };
+        for (offset, values) in (offset..).zip(pair.chunks(1 + usize::from(self.paired))) {
+            let write = || {
+                let address = match self.paired {
+                    true => to.start.plus((first * bytes).widen()).plus(i64::from(offset * bytes)),
+                    false => to.at(first + offset),
+                };
+                match self.is_single {
+                    true => address.store_all(values),
+                    false => address
+                        .store_bytes(2 * values.len(), U32::pack(self.half, [values[0], values[values.len() - 1]])),
+                }
+            };
+            if may_overhang { when((first + offset).lt(self.width as i32), write) } else { write() }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Cutting the keys of long sequences into *pieces*, whose partials go to the workspace.
+//!
+//! Every CTA surveys the batch and comes to the same longest piece, so that uneven lengths balance without the host.
+
+use rapt_ptx::*;
+
+use crate::kernels::{Call, Structure};
+
+/// Under batch invariance, keys are summed in *segments* of this many, counted from the sequence's first.
+pub const SEGMENT_KEYS: i32 = 2048;
+/// Shorter pieces are cut only if each then has a CTA to itself.
+const LEAST_KEYS: u32 = 1024;
+/// With at most a tile for this many CTAs, one piece for each CTA is balanced enough.
+pub const FEW_TILES: i32 = 4;
+/// Bounds each lane's term of a sum, and a running sum, so that neither overflows.
+const LANE_LIMIT: i32 = 1 << 24;
+const SUM_LIMIT: i32 = 1 << 30;
+
+/// One of the pieces of a tile.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    pub index: I32,
+    pub count: I32,
+    pub slot: I32,
+}
+
+impl Piece {
+    pub fn whole() -> Self {
+        Self { index: var(0), count: var(1), slot: var(0) }
+    }
+}
+
+/// What the host knows of [`Cut::longest`] for a batch with these tiles and blocks of keys, all told.
+pub fn longest_piece(tiles: usize, blocks: usize, block_keys: u32, ctas: usize, wanted: usize) -> usize {
+    let single_round = blocks.div_ceil((ctas + 1).saturating_sub(tiles).max(1));
+    let several = blocks.div_ceil(wanted.max(1)).max((LEAST_KEYS / block_keys) as usize);
+    if tiles * FEW_TILES as usize <= ctas { single_round } else { single_round.min(several) }.max(1)
+}
+
+pub struct Cutter {
+    block_keys: Divisor,
+    least_blocks: i32,
+    in_segments: bool,
+    /// About how many pieces a large batch should make.
+    wanted: Divisor,
+    slots: I32,
+}
+
+/// A batch's tiles that have keys, and their blocks.
+#[derive(Clone, Copy)]
+pub struct Survey {
+    tiles: I32,
+    blocks: I32,
+}
+
+/// How a batch is being cut.
+pub struct Cut<'a> {
+    cutter: &'a Cutter,
+    /// The most blocks in a piece.
+    longest: I32,
+    /// The keys from which a sequence is started before others.
+    pub long_sequence: I32,
+    /// The slots of the sequences that the walk has passed.
+    pub used: I32,
+}
+
+/// What each lane's sequence gets.
+#[derive(Clone, Copy)]
+pub struct Allotment {
+    /// For each tile.
+    pub pieces: I32,
+    pub first_slot: I32,
+    slots: I32,
+}
+
+pub fn quotient(a: I32, b: I32) -> I32 {
+    (a.cast::<u32>() / b.cast::<u32>()).cast()
+}
+
+pub fn quotient_up(a: I32, b: I32) -> I32 {
+    quotient(a + b - 1, b)
+}
+
+fn bounded_product(a: I32, b: I32) -> I32 {
+    (a.widen() * b.widen()).saturate().min(LANE_LIMIT)
+}
+
+impl Survey {
+    pub fn empty() -> Self {
+        Self { tiles: var(0), blocks: var(0) }
+    }
+}
+
+impl Cutter {
+    pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure, block_keys: u32) -> Self {
+        Self {
+            block_keys: Divisor::constant(block_keys as i32),
+            least_blocks: (LEAST_KEYS / block_keys) as i32,
+            in_segments: structure.batch_invariant,
+            wanted: parameters.divisor(|call| call.grid(0).pieces.wanted.max(1) as i32),
+            slots: parameters.scalar(|call| call.grid(0).pieces.slots as i32),
+        }
+    }
+
+    /// Adds each lane's sequence.
+    pub fn count(&self, survey: Survey, tiles: I32, keys: I32) {
+        let terms = [keys.min(1), self.block_keys.divide_up(keys)].map(|each| bounded_product(tiles, each));
+        for (sum, term) in [survey.tiles, survey.blocks].into_iter().zip(terms) {
+            sum.set((sum + term.prefix_sum().in_lane(31)).min(SUM_LIMIT));
+        }
+    }
+
+    /// Each tile has under one piece more than its share, so `single_round` leaves no CTA with two.
+    pub fn cut(&self, Survey { tiles, blocks }: Survey) -> Cut<'_> {
+        let single_round = quotient_up(blocks, (cta_count() + 1 - tiles).max(1));
+        let several = self.wanted.divide_up(blocks).max(self.least_blocks);
+        let is_few = tiles.le(cta_count() / FEW_TILES);
+        let longest = is_few.select(single_round, single_round.min(several)).max(1);
+        let long_sequence = quotient(blocks, tiles.max(1)).min(longest >> 1) * self.block_keys.value;
+        Cut { cutter: self, longest, long_sequence, used: var(0) }
+    }
+}
+
+impl Cut<'_> {
+    /// Cuts each lane's sequence, unless the workspace is full.
+    pub fn allot(&self, tiles: I32, keys: I32) -> Allotment {
+        let pieces = quotient_up(self.cutter.block_keys.divide_up(keys), self.longest);
+        let pieces = match self.cutter.in_segments {
+            true => pieces.gt(1).select(Divisor::constant(SEGMENT_KEYS).divide_up(keys), 1),
+            false => pieces,
+        };
+        let slots = pieces.gt(1).select(bounded_product(tiles, pieces), 0);
+        let end = self.used + slots.prefix_sum();
+        let fits = pieces.gt(1) & end.le(self.cutter.slots);
+        Allotment { pieces: fits.select(pieces, 1), first_slot: end - slots, slots: fits.select(slots, 0) }
+    }
+
+    pub fn pass(&self, allotment: Allotment) {
+        self.used.set(self.used + allotment.slots.prefix_sum().in_lane(31));
+    }
+}

@@ -1,0 +1,85 @@
+//! Choosing a forward pass's tiling, and saying why.
+
+use std::fmt::Write;
+
+use rapt_core::Problem;
+use rapt_ptx::device::{CLUSTER_SIZES, Properties};
+
+use super::grid::{Grid, most_tiles};
+use super::{classes, cost};
+use crate::kernels::pages::Paging;
+use crate::kernels::schedule::pieces::SEGMENT_KEYS;
+use crate::kernels::{Kind, Structure, combine};
+use crate::{Split, Tiling};
+
+/// Pieces for each CTA of a large batch. With more it ends more evenly, and has more partials to combine.
+const ROUNDS: u32 = 4;
+/// Clusters are not persistent, so they suit problems of at most this many CTAs for each multiprocessor.
+const CLUSTER_ROUNDS: usize = 2;
+/// Only for showing estimates.
+const CLOCKS_PER_MICROSECOND: f64 = 1700.0;
+
+/// The best form of each class that suits the problem, with its estimated clocks; the cheapest first.
+pub fn ranked(problem: &Problem, structure: &Structure, device: &Properties) -> Vec<(Tiling, f64)> {
+    let best_form = |class: Tiling| {
+        let forms = splits(problem, class, device).into_iter().map(|split| Tiling { split, ..class });
+        forms.map(|form| (form, cost::clocks(problem, structure, form, device))).min_by(|a, b| a.1.total_cmp(&b.1))
+    };
+    let mut ranked: Vec<_> = classes::of(structure).into_iter().filter_map(best_form).collect();
+    ranked.sort_by(|a, b| a.1.total_cmp(&b.1));
+    ranked
+}
+
+fn splits(problem: &Problem, class: Tiling, device: &Properties) -> Vec<Split> {
+    match class.split {
+        Split::Never => vec![Split::Never],
+        Split::Workspace(_) => vec![Split::Workspace(0), Split::Workspace(ROUNDS)],
+        // A device without clusters may also lack their instructions.
+        Split::Cluster(_) if device.clusters[0] == 0 => Vec::new(),
+        Split::Cluster(_) => {
+            let sizes = CLUSTER_SIZES.into_iter().zip(device.clusters).filter(|&(_, at_once)| at_once > 0);
+            let most = CLUSTER_ROUNDS * device.multiprocessors as usize / most_tiles(problem, class).max(1);
+            let sizes = [1].into_iter().chain(sizes.map(|(size, _)| size));
+            sizes.filter(|&size| size as usize <= most).map(Split::Cluster).collect()
+        }
+    }
+}
+
+/// The kernels of a forward pass.
+pub fn attention(problem: &Problem, structure: &Structure, tiling: Tiling, device: &Properties) -> Vec<(Kind, Grid)> {
+    let grid = Grid::forward(problem, structure, tiling, device);
+    let jobs = grid.pieces.slots * tiling.consumers as usize * grid.pieces.shares;
+    let ctas = jobs.min((combine::RESIDENTS * device.multiprocessors) as usize) as u32;
+    let combine =
+        (ctas > 0).then(|| (Kind::Combine(structure.clone(), tiling.consumers), Grid { ctas, ..Grid::default() }));
+    [(Kind::Forward(structure.clone(), tiling.class()), grid)].into_iter().chain(combine).collect()
+}
+
+/// What is notable about a tiling, a line for each thing, and then what it was chosen among.
+pub fn explain(problem: &Problem, structure: &Structure, chosen: Tiling, device: &Properties) -> String {
+    let grid = Grid::forward(problem, structure, chosen, device);
+    let (heads, cluster, slots) = (problem.group().min(1 << grid.packing), grid.cluster(), grid.pieces.slots);
+    let notes = [
+        (heads > 1, format!("Up to {heads} heads share a unit's 64 rows, since their queries are too few to fill it.")),
+        (cluster > 1, format!("Tiles are few, so {cluster} CTAs share each one's keys and add up in shared memory.")),
+        (
+            slots > 0,
+            format!("The device cuts long sequences into up to {slots} pieces, which a second kernel adds up."),
+        ),
+        (grid.needs_counter, "CTAs draw tiles from a counter, which a first kernel clears.".into()),
+        (structure.paging == Some(Paging::Runs), "The copy engine loads the pages.".into()),
+        (
+            structure.paging == Some(Paging::Rows),
+            "Pages are loaded row by row; a page size that 8 divides, without k_start, is faster.".into(),
+        ),
+        (structure.is_latent(), "Values are loaded once, for both products.".into()),
+        (structure.batch_invariant, format!("For batch invariance, keys are summed in segments of {SEGMENT_KEYS}.")),
+    ];
+    let mut text: String = notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note + "\n").collect();
+    text += "Estimated times:";
+    for (tiling, clocks) in ranked(problem, structure, device) {
+        let mark = if tiling == chosen { '*' } else { ' ' };
+        _ = write!(text, "\n{mark} {:9.1} µs  {tiling}", clocks / CLOCKS_PER_MICROSECOND);
+    }
+    text
+}
