@@ -117,6 +117,10 @@ mod cpu {
 }
 
 mod simulator {
+    inference!(
+        #[cfg(test)]
+        Simulator
+    );
     suite!(#[cfg(test)] Simulator:
         random::every_tile_class,
         random::garbage_lengths_stay_in_bounds,
@@ -126,6 +130,10 @@ mod simulator {
 }
 
 mod gpu {
+    inference!(
+        #[ignore = "needs an H100"]
+        Gpu
+    );
     suite!(#[ignore = "needs an H100"] Gpu:
         random::every_tile_class,
         random::garbage_lengths_stay_in_bounds,

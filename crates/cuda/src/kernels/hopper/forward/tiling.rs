@@ -11,6 +11,7 @@ use super::exchange::Exchange;
 use super::relay::Relay;
 use crate::kernels::Structure;
 use crate::kernels::hopper::{Crew, WARPS_PER_GROUP, fits_shared_among};
+use crate::kernels::pages::Paging;
 use crate::kernels::schedule::pieces::SEGMENT_KEYS;
 use crate::kernels::schedule::{Split, UNIT_ROWS};
 
@@ -123,11 +124,12 @@ impl Tiling {
 
     pub(super) fn crew(self, structure: &Structure) -> Crew {
         let consumers = self.consumers * self.columns(structure).len() as u32;
-        let is_plain = self.split == Split::Never && structure.paging.is_none();
-        let producer_registers = match consumers * self.residents {
-            2 if is_plain || self.consumers == 2 => 24,
-            2 => 40,
-            _ => 32,
+        // Copying pages row by row takes the next larger share that leaves no register unused.
+        let producer_registers = match (consumers, structure.paging == Some(Paging::Rows)) {
+            (1, _) | (2, true) => 40,
+            (2, false) => 24,
+            (_, false) => 32,
+            (_, true) => 56,
         };
         Crew { consumers, producer_registers, assistant_registers: None }
     }
