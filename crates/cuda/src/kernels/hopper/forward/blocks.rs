@@ -125,17 +125,17 @@ fn longest_run(page: usize, block: u32) -> u32 {
 }
 
 impl Cta<'_> {
-    /// A loading warp's whole job. The one that `paces` tells the scheduler how far it has got.
+    /// A loading warp's whole job, or one thread's if keys are contiguous. The one that `paces` tells the scheduler how far it has got.
     pub(super) fn load_blocks(&self, blocks: &Blocks, paces: bool) {
         match &blocks.route {
-            Route::Contiguous(parts) => when(elect(), || {
+            Route::Contiguous(parts) => {
                 let sender = blocks.ring.sender();
                 parts.iter().for_each(|(tiles, _)| tiles.warm());
-                await_earlier_grids();
                 self.scheduler.board.each_tile_alone(|tile| {
                     let unit = self.scheduler.unit(tile, 0);
-                    let keys = self.keys_of(unit);
-                    self.each_load(unit.first_key(), keys.count, var(paces), |first_key| {
+                    let (first_key, keys) = (unit.first_key(), self.keys_of(unit));
+                    await_earlier_grids();
+                    self.each_load(first_key, keys.count, var(paces), |first_key| {
                         let slot = sender.acquire();
                         slot.full.arrive_expecting(blocks.shape.bytes());
                         for (tiles, offset) in parts {
@@ -143,7 +143,7 @@ impl Cta<'_> {
                         }
                     });
                 });
-            }),
+            }
             Route::Runs(table, parts) => {
                 when(elect(), || parts.iter().for_each(|(tiles, _)| tiles.warm()));
                 let rows = [(lane() * parts[0].0.box_rows()).min(blocks.shape.rows as i32 - 1)];

@@ -81,10 +81,14 @@ impl<'a> Cta<'a> {
 
     /// The whole job of one of the three loading warps.
     fn load(&self, warp: I32) {
-        when(warp.eq(0), || self.load_blocks(&self.k, true));
-        when(warp.eq(1), || when(elect(), || self.load_queries()));
-        if let Some(values) = &self.v {
-            when(warp.eq(2), || self.load_blocks(values, false));
+        let load_blocks = || {
+            let load_values = || self.v.iter().for_each(|values| self.load_blocks(values, false));
+            branch(warp.eq(0), || self.load_blocks(&self.k, true), load_values);
+        };
+        // Only a thread that is elected before anything else diverges gets uniform registers.
+        match self.structure.paging {
+            None => when(elect(), || branch(warp.eq(1), || self.load_queries(), load_blocks)),
+            Some(_) => branch(warp.eq(1), || when(elect(), || self.load_queries()), load_blocks),
         }
     }
 

@@ -64,7 +64,6 @@ impl Cta<'_> {
         let senders: Vec<_> = (0..self.tiling.consumers as i32).map(|index| ring.nth(var(index)).sender()).collect();
         plain.iter().chain(packed).for_each(|(tiles, _)| tiles.warm());
         self.output.warm();
-        await_earlier_grids();
         self.scheduler.board.each_tile_alone(|tile| {
             let each_unit = |first_key: I32, body: &dyn Fn(&Sender, Unit, Rows)| {
                 for (index, sender) in (0..).zip(&senders) {
@@ -79,6 +78,7 @@ impl Cta<'_> {
                 }
             };
             let any = self.scheduler.unit(tile, 0);
+            await_earlier_grids();
             if self.tiling.q_slots == 1 && packed.is_empty() {
                 // The slot comes free only just before it is needed again.
                 each_unit(any.first_key(), &|_, unit, rows| {
