@@ -1,12 +1,13 @@
 //! A device and the kernels compiled for it.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rapt_core::{Error, Result};
 use rapt_ptx::Program;
-use rapt_ptx::device::{Device, DeviceError, Function, Launch, Stream};
+use rapt_ptx::device::{Argument, Device, DeviceError, Function, Launch, Stream};
 
 use crate::kernels::{Call, Kind};
 use crate::runtime::{self, Driver};
@@ -107,9 +108,12 @@ impl Gpu {
         call: &Call,
         stream: Stream,
     ) -> Result<()> {
-        let launch =
-            Launch { function: kernel.function, ctas, cluster, arguments: &kernel.program.arguments(call), stream };
-        // SAFETY: the caller's promise.
-        unsafe { self.device().launch(&launch) }.map_err(device_error)
+        thread_local!(static ARGUMENTS: RefCell<Vec<Argument>> = RefCell::default());
+        ARGUMENTS.with_borrow_mut(|arguments| {
+            kernel.program.bind(call, arguments);
+            let launch = Launch { function: kernel.function, ctas, cluster, arguments, stream };
+            // SAFETY: the caller's promise.
+            unsafe { self.device().launch(&launch) }.map_err(device_error)
+        })
     }
 }

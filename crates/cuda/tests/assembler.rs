@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rapt_core::{DType, Operand, Operands, Options, Pass, Problem, TensorSpec};
-use rapt_cuda::Tiling;
+use rapt_cuda::{Split, Tiling};
 use rayon::prelude::*;
 
 /// The assembler runs ahead of the exponentials until registers are full, however many there are, and may overshoot by
 /// a few. A tiling that really lacks registers spills a dozen or more.
 const SCHEDULING_SPILL_BYTES: u32 = 32;
 /// Backward has no narrower tiles to fall back on, so with dropout at width 128 it is known to spill twelve registers.
+/// So may the warps that cut sequences and look up pages, which have only 24.
 const UNTUNED_SPILL_BYTES: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,20 +26,28 @@ enum Form {
     SingleOutput,
     MaskAndBias,
     Dropout,
+    /// Packed queries, with pages of this size.
+    Paged(usize),
+    Invariant,
+    /// With the values in the keys.
+    Latent,
 }
 
 fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
     let dtype = if form == Form::Plain { DType::F16 } else { DType::BF16 };
     let dropout = if form == Form::Dropout { 0.1 } else { 0.0 };
-    let options = Options { causal: form != Form::Plain, dropout, ..Options::default() };
+    let (batch_invariant, v_in_k) = (form == Form::Invariant, form == Form::Latent);
+    let options = Options { causal: form != Form::Plain, dropout, batch_invariant, v_in_k, ..Options::default() };
     let mut specs = Operands::default();
     let mut add = |operand, dtype, shape: &[usize]| {
         specs.set(operand, TensorSpec::contiguous(operand, dtype, shape).unwrap());
     };
-    let shape = |width| [2, 1000, 4, width].split_at(usize::from(form == Form::Packed)).1.to_vec();
+    let is_packed = matches!(form, Form::Packed | Form::Paged(_));
+    let shape = |width| [2, 1000, 4, width].split_at(usize::from(is_packed)).1.to_vec();
+    let cache = |width| if let Form::Paged(page) = form { vec![9, page, 4, width] } else { shape(width) };
     add(Operand::Q, dtype, &shape(width));
-    add(Operand::K, dtype, &shape(width));
-    add(Operand::V, dtype, &shape(v_width));
+    add(Operand::K, dtype, &cache(width));
+    add(Operand::V, dtype, &cache(v_width));
     add(Operand::Out, if form == Form::SingleOutput { DType::F32 } else { dtype }, &shape(v_width));
     if pass == Pass::Backward {
         let gradients = [(Operand::DQ, width), (Operand::DK, width), (Operand::DV, v_width), (Operand::DOut, v_width)];
@@ -49,11 +58,22 @@ fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
         Form::Packed => {
             [Operand::CuSeqlensQ, Operand::CuSeqlensK].into_iter().for_each(|table| add(table, DType::I32, &[3]))
         }
+        Form::Paged(_) => {
+            let tables = [(Operand::CuSeqlensQ, &[3][..]), (Operand::SequsedK, &[2]), (Operand::PageTable, &[2, 999])];
+            tables.into_iter().for_each(|(table, shape)| add(table, DType::I32, shape));
+            add(Operand::Status, DType::I64, &[1]);
+        }
         Form::MaskAndBias => {
             add(Operand::Mask, DType::Bool, &[1000, 1000]);
             add(Operand::Bias, dtype, &[1000, 1000]);
         }
         _ => {}
+    }
+    if v_in_k {
+        specs.set(
+            Operand::V,
+            TensorSpec::new(Operand::V, dtype, &shape(v_width), specs[Operand::K].strides(), true).unwrap(),
+        );
     }
     specs.set(Operand::Stats, options.stats_spec(&specs[Operand::Q]).unwrap());
     Problem::new(&options, &specs).unwrap()
@@ -65,33 +85,46 @@ fn complaint(ptxas: &Path, ptx: &str, spill_bytes: u32) -> Option<String> {
     std::fs::write(folder.path().join("kernel.ptx"), ptx).unwrap();
     let output = Command::new(ptxas).args(["-arch=sm_90a", "-v", "kernel.ptx"]).current_dir(&folder).output().unwrap();
     let log = String::from_utf8_lossy(&output.stderr);
+    // The planner keeps such kernels from a driver that old.
+    if log.contains("Unsupported .version") && !ptx.starts_with(".version 8.0") {
+        return None;
+    }
     let spilled = log.split_once(" bytes spill stores").and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok());
     let is_clean = spilled.is_some_and(|bytes: u32| bytes <= spill_bytes) && !log.contains("Performance Loss");
     (!is_clean).then(|| log.into_owned())
 }
 
-/// The attention kernels that problems of this structure may run, each with a description.
-fn kernels(problem: &Problem) -> Vec<(String, String)> {
-    let tilings = rapt_cuda::tilings(problem).unwrap().into_iter().map(Some);
+/// The attention kernels that problems of this structure may run, each with a description: those that can
+/// split keys, or the others.
+fn kernels(problem: &Problem, splits: bool) -> Vec<(String, String)> {
+    let tilings = rapt_cuda::tilings(problem)
+        .unwrap()
+        .into_iter()
+        .filter(|tiling| (tiling.split != Split::Never) == splits)
+        .map(Some);
     let choices = tilings.chain((problem.pass == Pass::Backward).then_some(None));
     let described = |tiling: Option<Tiling>| {
-        let name = tiling.map_or("backward".to_owned(), |tiling| tiling.to_string());
+        let name = tiling.map_or("backward".to_owned(), |tiling| format!("{tiling:?}"));
         rapt_cuda::ptx(problem, tiling).unwrap().into_iter().map(move |ptx| (name.clone(), ptx))
     };
     choices.flat_map(described).collect()
 }
 
 fn assert_clean(pass: Pass, forms: &[Form], widths: &[[usize; 2]]) {
+    assert_classes_clean(pass, false, forms, widths);
+}
+
+fn assert_classes_clean(pass: Pass, splits: bool, forms: &[Form], widths: &[[usize; 2]]) {
     let Some(assemblers) = env::var_os("RAPT_PTXAS") else {
         return eprintln!("nothing was assembled: RAPT_PTXAS is not set");
     };
     let assemblers: Vec<PathBuf> = env::split_paths(&assemblers).collect();
     let cases: Vec<_> = forms.iter().flat_map(|&form| widths.iter().map(move |&widths| (form, widths))).collect();
     let complaints = cases.into_par_iter().flat_map_iter(|(form, widths)| {
-        let is_untuned = pass == Pass::Backward && form == Form::Dropout;
+        let is_untuned = pass == Pass::Backward && form == Form::Dropout || splits || matches!(form, Form::Paged(_));
         let spill_bytes = if is_untuned { UNTUNED_SPILL_BYTES } else { SCHEDULING_SPILL_BYTES };
         let mut complaints = Vec::new();
-        for (name, ptx) in kernels(&problem(pass, form, widths)) {
+        for (name, ptx) in kernels(&problem(pass, form, widths), splits) {
             complaints.extend(assemblers.iter().filter_map(|ptxas| {
                 complaint(ptxas, &ptx, spill_bytes)
                     .map(|log| format!("{form:?} {widths:?}, {name}, {}\n{log}", ptxas.display()))
@@ -118,6 +151,16 @@ fn forward_at_every_width() {
 fn forward_in_every_form() {
     let forms = [Form::Plain, Form::Packed, Form::SingleOutput, Form::MaskAndBias, Form::Dropout];
     assert_clean(Pass::Forward, &forms, &COMMON_WIDTHS);
+}
+
+#[test]
+fn forward_for_inference() {
+    let caches = [Form::Paged(16), Form::Paged(1)];
+    assert_clean(Pass::Forward, &caches, &[[128, 128]]);
+    assert_classes_clean(Pass::Forward, true, &caches, &[[128, 128]]);
+    assert_classes_clean(Pass::Forward, true, &[Form::Causal], &[[72, 72], [128, 128], [256, 256]]);
+    assert_classes_clean(Pass::Forward, true, &[Form::Invariant, Form::MaskAndBias], &[[128, 128]]);
+    assert_classes_clean(Pass::Forward, true, &[Form::Latent], &[[576, 512]]);
 }
 
 #[test]

@@ -37,8 +37,8 @@ impl<C> Parameters<C> {
         self.0.iter().map(|(kind, _)| *kind).collect()
     }
 
-    pub(crate) fn bind(&self, call: &C) -> Vec<Argument> {
-        self.0.iter().map(|(_, binder)| binder(call)).collect()
+    pub(crate) fn bind(&self, call: &C) -> impl Iterator<Item = Argument> {
+        self.0.iter().map(move |(_, binder)| binder(call))
     }
 
     fn declare<T: Scalar>(&mut self, kind: Parameter, binder: Binder<C>) -> Reg<T> {

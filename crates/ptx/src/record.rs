@@ -26,7 +26,13 @@ pub struct Program<C> {
 impl<C> Program<C> {
     /// The kernel's arguments for one launch.
     pub fn arguments(&self, call: &C) -> Vec<Argument> {
-        self.parameters.bind(call)
+        self.parameters.bind(call).collect()
+    }
+
+    /// Replaces `arguments` with those for one launch, without allocating if it has room.
+    pub fn bind(&self, call: &C, arguments: &mut Vec<Argument>) {
+        arguments.clear();
+        arguments.extend(self.parameters.bind(call));
     }
 }
 

@@ -45,12 +45,15 @@ impl Plan {
 
     /// A plan for each tile class that a GPU's planner chose among, for tests and tuning. The CPU has none.
     pub fn alternatives(&self) -> Result<Vec<Self>> {
-        let Some(gpu) = self.device.gpu() else { return Ok(Vec::new()) };
-        let plan = |tiling| {
-            let kernel = Kernel::Gpu(Box::new(rapt_cuda::Prepared::with_tiling(gpu, &self.problem, tiling)?));
-            Ok(Self::with_kernel(&self.device, self.problem.clone(), &self.specs, kernel))
-        };
-        rapt_cuda::tilings(&self.problem)?.into_iter().map(plan).collect()
+        let tilings = if self.device.gpu().is_some() { rapt_cuda::tilings(&self.problem)? } else { Vec::new() };
+        tilings.into_iter().map(|tiling| self.with_tiling(tiling)).collect()
+    }
+
+    /// The same call with a GPU's planner overruled, for tests and tuning.
+    pub fn with_tiling(&self, tiling: rapt_cuda::Tiling) -> Result<Self> {
+        let gpu = self.device.gpu().ok_or_else(|| crate::Error::Unsupported("only a GPU has tilings".into()))?;
+        let kernel = Kernel::Gpu(Box::new(rapt_cuda::Prepared::with_tiling(gpu, &self.problem, tiling)?));
+        Ok(Self::with_kernel(&self.device, self.problem.clone(), &self.specs, kernel))
     }
 
     /// Where the plan runs.
@@ -67,7 +70,7 @@ impl Plan {
     pub fn explain(&self) -> String {
         let choice = match &self.kernel {
             Kernel::Cpu(plan) => plan.explain(),
-            Kernel::Gpu(prepared) => prepared.to_string(),
+            Kernel::Gpu(prepared) => prepared.explain(),
         };
         format!("problem: {}\ndevice: {}\nplan: {choice}", self.problem, self.device)
     }

@@ -2,10 +2,11 @@
 
 use std::ops::{Add, Mul, Sub};
 
-use rapt_core::{Capacity, DType, Integer, Operand, Operands, Sequences, Span, Storage, Visibility};
+use rapt_core::{Capacity, DType, Entry, Integer, Operand, Operands, Sequences, Span, Storage, Visibility};
 use rapt_ptx::*;
 
 use super::addressing::Elements;
+use super::faults::Watch;
 use super::schedule::UNIT_ROWS;
 use super::{Call, Structure};
 
@@ -110,16 +111,13 @@ impl Lengths {
 
     /// Where `sequence` lies.
     pub fn span(&self, sequence: I32) -> Span<I32> {
-        self.inspect_span(sequence, |_, _, _| {})
+        self.watched_span(sequence, Watch::new())
     }
 
-    /// Likewise, and shows `inspect` each value that is read, with its operand and whether it is out of range.
-    pub fn inspect_span(&self, sequence: I32, mut inspect: impl FnMut(Pred, Operand, I32)) -> Span<I32> {
-        let span = self.sequences.span(Int(sequence), self.capacity.map(Int), |entry| {
-            let value = self.read(entry.operand, entry.index.0);
-            inspect(value.lt(entry.low.0) | value.gt(entry.high.0), entry.operand, value);
-            Int(value)
-        });
+    /// Likewise, and has `watch` note any length that is out of range.
+    pub fn watched_span(&self, sequence: I32, watch: Watch) -> Span<I32> {
+        let read = |entry: Entry<Int>| Int(watch.check(entry, sequence, self.read(entry.operand, entry.index.0)));
+        let span = self.sequences.span(Int(sequence), self.capacity.map(Int), read);
         Span { start: span.start.0, len: span.len.0, room: span.room.0 }
     }
 

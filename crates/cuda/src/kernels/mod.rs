@@ -4,7 +4,7 @@ pub mod addressing;
 mod clear;
 pub mod combine;
 mod dropout;
-mod faults;
+pub mod faults;
 pub mod hopper;
 pub mod lengths;
 pub mod pages;

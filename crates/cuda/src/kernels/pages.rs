@@ -4,7 +4,7 @@ use rapt_core::{DType, Operand};
 use rapt_ptx::*;
 
 use super::addressing::{Elements, Rows};
-use super::faults::Status;
+use super::faults::{Watch, declare_status};
 
 use super::{Call, Structure};
 
@@ -25,7 +25,7 @@ pub struct PageTable {
     dtype: DType,
     page_size: Divisor,
     pages: U32,
-    status: Status,
+    status: Option<Global>,
 }
 
 /// Where the table says that a key is. The entry is still on its way, and unchecked.
@@ -61,7 +61,7 @@ impl PageTable {
             dtype: structure.dtypes[Operand::PageTable],
             page_size: parameters.divisor(|call| call.problem().capacity(Operand::K).page as i32),
             pages: parameters.scalar(|call| call.problem().views[Operand::K].shape[0] as u32),
-            status: Status::declare(parameters, structure),
+            status: declare_status(parameters, structure),
         }
     }
 
@@ -73,7 +73,13 @@ impl PageTable {
 
     pub fn check(&self, keys: Rows, Listing { page, row }: Listing) -> Place {
         let is_bad = page.cast::<u32>().ge(self.pages);
-        self.status.report(is_bad, Operand::PageTable, keys.entry, page);
+        if let Some(status) = self.status {
+            rarely(is_bad, || {
+                let watch = Watch::new();
+                watch.note(is_bad, Operand::PageTable, keys.entry, page);
+                watch.report(status);
+            });
+        }
         Place { page: is_bad.select(0, page), row, is_bad }
     }
 }

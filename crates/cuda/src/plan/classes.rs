@@ -49,7 +49,7 @@ const FAMILIES: [Family; 14] = [
     PAIR,
     Family { widths: 97..=256, blocks: &[(64, 16), (32, 0)], ..PAIR },
     LONE,
-    Family { split: IN_CLUSTERS, residents: 2, blocks: &[(128, 64), (64, 0), (32, 0)], ..LONE },
+    Family { split: IN_CLUSTERS, residents: 2, blocks: &[(128, 64), (64, 0)], ..LONE },
     Family { split: IN_CLUSTERS, ..LONE },
     Family { split: IN_CLUSTERS, ..ANY_PAIR },
     Family { split: IN_CLUSTERS, ..WIDE },

@@ -39,6 +39,7 @@ fn splits(problem: &Problem, class: Tiling, device: &Properties) -> Vec<Split> {
         Split::Cluster(_) => {
             let sizes = CLUSTER_SIZES.into_iter().zip(device.clusters).filter(|&(_, at_once)| at_once > 0);
             let most = CLUSTER_ROUNDS * device.multiprocessors as usize / most_tiles(problem, class).max(1);
+            let most = most.min(problem.key_slots().div_ceil(class.block_keys as usize).next_power_of_two());
             let sizes = [1].into_iter().chain(sizes.map(|(size, _)| size));
             sizes.filter(|&size| size as usize <= most).map(Split::Cluster).collect()
         }

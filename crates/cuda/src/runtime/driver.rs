@@ -1,17 +1,17 @@
 //! A real GPU, through the driver API.
 
+use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_void};
 use std::sync::{PoisonError, RwLock};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 use rapt_core::Error;
-use rapt_ptx::device::{
-    Argument, CLUSTER_SIZES, Device, DeviceError, Function, Launch, Properties, Stream, Swizzle, TensorMap,
-};
+use rapt_ptx::device::{CLUSTER_SIZES, Device, DeviceError, Function, Launch, Properties, Stream};
 use rapt_ptx::ir::Kernel;
 use rapt_ptx::{WARP, record};
 
+use super::arguments::Encoded;
 use super::{check, device_count, driver_version};
 use crate::gpu::device_error;
 
@@ -180,39 +180,6 @@ fn compile(kernel: &Kernel) -> Result<sys::CUfunction> {
     Ok(function)
 }
 
-fn encode(map: &TensorMap) -> Result<sys::CUtensorMap> {
-    use sys::{CUtensorMapDataType as Element, CUtensorMapSwizzle as Pattern};
-    let element = match map.element_bytes {
-        1 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        2 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        _ => Element::CU_TENSOR_MAP_DATA_TYPE_UINT32,
-    };
-    let swizzle = match map.swizzle {
-        Swizzle::B32 => Pattern::CU_TENSOR_MAP_SWIZZLE_32B,
-        Swizzle::B64 => Pattern::CU_TENSOR_MAP_SWIZZLE_64B,
-        Swizzle::B128 => Pattern::CU_TENSOR_MAP_SWIZZLE_128B,
-    };
-    let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
-    // SAFETY: every array has the length that rank 5 requires; the address is only recorded.
-    let status = unsafe {
-        sys::cuTensorMapEncodeTiled(
-            &mut encoded,
-            element,
-            5,
-            map.address as *mut c_void,
-            map.shape.as_ptr(),
-            map.strides.as_ptr(),
-            map.tile.as_ptr(),
-            [1; 5].as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzle,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    };
-    check(status, "describe a tensor").map(|()| encoded)
-}
-
 impl Device for Driver {
     fn properties(&self) -> &Properties {
         &self.properties
@@ -240,20 +207,13 @@ impl Device for Driver {
         let mut attributes = [overlap, cluster_attribute(launch.cluster)];
         let wanted = usize::from(!self.overlaps_launches)..1 + usize::from(launch.cluster > 1);
         let config = function.config(launch.ctas, launch.stream, &mut attributes[wanted]);
+        thread_local!(static ENCODED: RefCell<Encoded> = RefCell::default());
         self.within(|| {
-            // With room for every argument, pushing never moves the maps that `pointers` refers to.
-            let mut maps = Vec::with_capacity(launch.arguments.len());
-            let mut pointers = Vec::with_capacity(launch.arguments.len());
-            for argument in launch.arguments {
-                pointers.push(match argument {
-                    // The driver reads a parameter's own size, which on a little-endian host is the low bytes.
-                    Argument::Scalar(bits) => ptr::from_ref(bits).cast_mut().cast::<c_void>(),
-                    Argument::TensorMap(map) => ptr::from_mut(maps.push_mut(encode(map)?)).cast(),
-                });
-            }
-            let handle = function.handle();
-            // SAFETY: there is one live value for each parameter, and the caller vouches for the memory.
-            check(unsafe { sys::cuLaunchKernelEx(&config, handle, pointers.as_mut_ptr(), ptr::null_mut()) }, "launch")
+            ENCODED.with_borrow_mut(|encoded| {
+                let pointers = encoded.pointers_to(launch.arguments)?.as_mut_ptr();
+                // SAFETY: there is one live value for each parameter, and the caller vouches for the memory.
+                check(unsafe { sys::cuLaunchKernelEx(&config, function.handle(), pointers, ptr::null_mut()) }, "launch")
+            })
         })
     }
 

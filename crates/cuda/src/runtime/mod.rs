@@ -1,5 +1,6 @@
 //! The CUDA driver, loaded at run time.
 
+mod arguments;
 mod driver;
 
 use std::ffi::CStr;

@@ -10,8 +10,8 @@ use rapt_core::{
 use rapt_ptx::*;
 
 use super::runs::{Row, Tensor};
-use super::watch::Watch;
 use super::{Float, Shapes, THREADS};
+use crate::kernels::faults::Watch;
 use crate::kernels::lengths::Int;
 
 /// Each tensor that is read, and where it goes. A token's items come in this order.

@@ -6,7 +6,6 @@ mod append;
 mod merge;
 mod plan;
 mod runs;
-mod watch;
 
 use std::ops::{Add, Mul, Sub};
 

@@ -101,7 +101,7 @@ impl Serving {
                         Source::Workspace { offset } => workspace + offset as u64,
                     });
                 }
-                let launch = Launch { function: step.function, ctas: step.ctas, arguments, stream };
+                let launch = Launch { function: step.function, ctas: step.ctas, cluster: 1, arguments, stream };
                 // SAFETY: the kernel was compiled for this GPU, and the caller vouches for the memory.
                 unsafe { self.gpu.device().launch(&launch) }.map_err(device_error)
             })

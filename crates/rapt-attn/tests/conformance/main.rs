@@ -15,6 +15,7 @@ mod placement;
 mod random;
 mod refusals;
 mod serving;
+mod splits;
 mod target;
 mod training;
 
@@ -123,6 +124,11 @@ mod simulator {
     );
     suite!(#[cfg(test)] Simulator:
         random::every_tile_class,
+        splits::packed_heads_of_any_group,
+        splits::keys_split_in_every_way,
+        splits::hard_scores_survive_splitting,
+        splits::invariant_rows_do_not_depend_on_the_tiling,
+        splits::a_split_sequence_is_faulty_as_a_whole,
         random::garbage_lengths_stay_in_bounds,
         random::sizes_share_a_few_kernels,
         inference::a_status_lasts_until_it_is_taken,
@@ -136,6 +142,11 @@ mod gpu {
     );
     suite!(#[ignore = "needs an H100"] Gpu:
         random::every_tile_class,
+        splits::packed_heads_of_any_group,
+        splits::keys_split_in_every_way,
+        splits::hard_scores_survive_splitting,
+        splits::invariant_rows_do_not_depend_on_the_tiling,
+        splits::a_split_sequence_is_faulty_as_a_whole,
         random::garbage_lengths_stay_in_bounds,
         random::sizes_share_a_few_kernels,
         inference::a_status_lasts_until_it_is_taken,

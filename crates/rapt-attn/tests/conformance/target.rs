@@ -168,6 +168,13 @@ impl Trial {
         }
     }
 
+    /// Goes on with this tiling, and fresh data.
+    pub fn retile(&mut self, tiling: rapt_cuda::Tiling) {
+        let (plan, _) = self.plan().unwrap();
+        let _shared = PLANNING.read();
+        (self.plan, self.data) = (Some(plan.with_tiling(tiling).unwrap()), Data::new(&self.case));
+    }
+
     /// A score's rounding error follows the size of its terms, even where they cancel.
     pub fn lse_tolerance(&self) -> f64 {
         LSE_TOLERANCE * (1.0 + self.case.score_spread())

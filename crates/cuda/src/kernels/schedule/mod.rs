@@ -21,7 +21,7 @@ pub use dense::Pairing;
 pub use forward::{Division, Scheduler, Split};
 pub use unit::Unit;
 
-use super::faults::Status;
+use super::faults::{Watch, declare_status};
 use super::lengths::Lengths;
 use super::{Call, Structure};
 
@@ -53,7 +53,7 @@ pub struct Batch {
 
 /// What forward holds lengths to, if it reads any.
 struct Checks {
-    status: Status,
+    status: Option<Global>,
     /// The most queries and keys that each table of scores covers.
     covered: Vec<(Operand, [I32; 2])>,
 }
@@ -79,19 +79,15 @@ impl Batch {
     /// A sequence's queries and keys. In a forward pass, a bad length leaves it no keys, which start at −1.
     fn spans(&self, sequence: I32) -> (Span<I32>, Span<I32>) {
         let Some(checks) = &self.checks else { return (self.queries.span(sequence), self.keys.span(sequence)) };
-        // Reporting comes after all reading, so that the loads are in flight together.
-        let mut values = Vec::new();
-        let [queries, keys] = [&self.queries, &self.keys]
-            .map(|side| side.inspect_span(sequence, |is_bad, operand, value| values.push((is_bad, operand, value))));
+        let watch = Watch::new();
+        let [queries, keys] = [&self.queries, &self.keys].map(|side| side.watched_span(sequence, watch));
         for &(operand, covered) in &checks.covered {
-            let lengths = [queries.len, keys.len].into_iter().zip(covered);
-            values.extend(lengths.map(|(length, covered)| (length.gt(covered), operand, length)));
+            for (length, covered) in [queries.len, keys.len].into_iter().zip(covered) {
+                watch.note(length.gt(covered), operand, sequence, length);
+            }
         }
-        // The last store stays, and a bad value may make those after it look bad.
-        let is_faulty = values.into_iter().rev().fold(var(false), |any, (is_bad, operand, value)| {
-            checks.status.report(is_bad, operand, sequence, value);
-            any | is_bad
-        });
+        checks.status.into_iter().for_each(|status| watch.report(status));
+        let is_faulty = !watch.is_sound();
         (queries, Span { start: is_faulty.select(-1, keys.start), len: is_faulty.select(0, keys.len), ..keys })
     }
 }
@@ -105,6 +101,6 @@ impl Checks {
         let tables = [Operand::Mask, Operand::Bias].into_iter().filter(|&table| structure.has(table));
         let covered =
             tables.map(|table| (table, [2, 3].map(|axis| parameters.scalar(move |call| covered(call, table, axis)))));
-        Self { covered: covered.collect(), status: Status::declare(parameters, structure) }
+        Self { covered: covered.collect(), status: declare_status(parameters, structure) }
     }
 }

@@ -39,7 +39,7 @@ pub struct Tiling {
     pub staged_panels: u32,
     /// The layout of tiles in shared memory. Narrower ones waste less of it on odd widths.
     pub swizzle: Swizzle,
-    /// CTAs that fit on a multiprocessor: 1 or 2. With 2, a call's CTAs can start before the last call's have ended.
+    /// CTAs that fit on a multiprocessor: 1, or 2 up to width 128. With 2, a call's CTAs can start before the last call's have ended.
     pub residents: u32,
     /// Whether CTAs share the keys of a tile. Its number is a launch argument.
     pub split: Split,
@@ -95,7 +95,7 @@ impl Tiling {
             && (1..=4).contains(&self.stages)
             && (1..=2).contains(&self.q_slots)
             && (self.staged_panels == 0 || structure.can_stage_out())
-            && (self.residents == 1 || self.residents == 2 && self.crew(structure).consumers == 1)
+            && (self.residents == 1 || self.residents == 2 && self.consumers == 1 && structure.v_width <= 128)
             && (!is_wide || self.consumers == 1 && self.narrow_keys == 0 && self.staged_panels == 0)
             && !(self.is_serial(structure) && (self.overlap || self.takes_turns))
             && splits_soundly
