@@ -189,6 +189,6 @@ fn ptx_follows_its_flags() {
     assert!(plain.contains(".target sm_90a") && plain.contains("wgmma") && plain.contains(".bf16.bf16"));
     assert!(half.contains(".f16.f16"));
     assert_ne!(plain, causal);
-    folder.fail("ptx --width 512", "256");
+    folder.fail("ptx --width 640", "512");
     folder.fail("ptx --heads 6 --kv-heads 4", "must divide");
 }

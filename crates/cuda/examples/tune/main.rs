@@ -69,7 +69,7 @@ fn relative_error(found: &[f64], expected: &[f64]) -> f64 {
     (squares.sum::<f64>() / expected.iter().map(|x| x * x).sum::<f64>()).sqrt()
 }
 
-fn time(cases: &[Case], race: fn(&Clock, &[Prepared], &Addresses, u64) -> Result<Vec<f32>>) -> Result<()> {
+fn time(cases: &[Case], race: impl Fn(&Clock, &[Prepared], &Addresses, u64) -> Result<Vec<f32>>) -> Result<()> {
     let (gpu, clock) = (&Gpu::open(0)?, Clock::new()?);
     for cases in cases.chunk_by(|a, b| a.dtype == b.dtype) {
         let (problems, plans): (Vec<_>, Vec<_>) = prepare(gpu, cases)?.into_iter().unzip();

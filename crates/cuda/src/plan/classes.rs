@@ -131,6 +131,7 @@ mod tests {
     use rapt_ptx::ir::Half;
 
     use crate::kernels::Structure;
+    use crate::kernels::pages::Paging;
     use crate::plan::sweeps;
 
     #[test]
@@ -147,6 +148,21 @@ mod tests {
             let structure = Structure::of(&problem, Half::F16);
             assert!((1..=12).contains(&super::of(&structure).len()), "{width}, {v_width}");
             assert!((1..=2).contains(&sweeps::of(&structure).len()), "{width}, {v_width}");
+        }
+    }
+
+    #[test]
+    fn forward_has_a_class_that_needs_no_clusters_for_the_widest_heads() {
+        use Operand::*;
+        let spec = |operand, shape: &[usize]| (operand, TensorSpec::contiguous(operand, DType::F16, shape).unwrap());
+        for (width, v_width) in (1..=18).flat_map(|a| (1..=16).map(move |b| (32 * a, 32 * b))) {
+            let widths = [(Q, width), (K, width), (V, v_width), (Out, v_width)];
+            let specs = widths.map(|(x, width)| spec(x, &[1, 1, 1, width])).into_iter().chain([spec(Bias, &[1])]);
+            let plain = Structure::of(&Problem::new(&Options::default(), &specs.collect()).unwrap(), Half::F16);
+            for (batch_invariant, paging) in [(false, Some(Paging::Rows)), (true, Some(Paging::Runs)), (true, None)] {
+                let classes = super::of(&Structure { has_dropout: true, batch_invariant, paging, ..plain.clone() });
+                assert!(classes.iter().any(|class| class.split != super::IN_CLUSTERS), "{width}, {v_width}");
+            }
         }
     }
 }
