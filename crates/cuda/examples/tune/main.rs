@@ -16,6 +16,7 @@
 //!   marks a tiling whose output differs from the first's.
 //! - `host` prints the host's microseconds to queue a call.
 //! - `check` and `simulate` print each tiling's error against float64, on a small problem of the same structure.
+//! - `compile` fills the driver's cache. A process compiles one kernel at a time, so several may share a long list.
 //! - `estimate` prints the cost model's clocks.
 //! - `ptx FOLDER` writes each kernel, for `ptxas`.
 
@@ -30,7 +31,7 @@ use clock::Clock;
 use notation::Case;
 use rapt_core::{Addresses, Problem};
 use rapt_cuda::{Gpu, Prepared};
-use rayon::prelude::*;
+
 use tensors::Tensors;
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
@@ -47,21 +48,22 @@ fn main() -> Result<()> {
         ["host"] => time(&cases, Clock::host),
         ["check"] => check(&Gpu::open(0)?, &cases),
         ["simulate"] => check(&Gpu::new(Arc::new(rapt_sim::Simulator::new(0).with_multiprocessors(24))), &cases),
+        ["compile"] => prepare(&Gpu::open(0)?, &cases).map(drop),
         ["estimate"] => estimate(&cases),
         ["ptx", folder] => write_ptx(folder, &cases),
-        _ => Err("the job must be time, cold, host, check, simulate, estimate or ptx FOLDER".into()),
+        _ => Err("the job must be time, cold, host, check, simulate, compile, estimate or ptx FOLDER".into()),
     }
 }
 
-/// A plan for each of each case's tilings, compiled in parallel.
+/// A plan for each of each case's tilings.
 fn prepare(gpu: &Gpu, cases: &[Case]) -> Result<Vec<(Problem, Vec<Prepared>)>> {
     let prepare = |case: &Case| {
         let problem = case.problem()?;
-        let plans = case.tilings.par_iter().map(|(_, tiling)| Prepared::with_tiling(gpu, &problem, *tiling));
+        let plans = case.tilings.iter().map(|(_, tiling)| Prepared::with_tiling(gpu, &problem, *tiling));
         let plans = plans.collect::<std::result::Result<_, _>>()?;
         Ok((problem, plans))
     };
-    cases.par_iter().map(prepare).collect()
+    cases.iter().map(prepare).collect()
 }
 
 fn relative_error(found: &[f64], expected: &[f64]) -> f64 {
