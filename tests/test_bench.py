@@ -11,6 +11,7 @@ from rapt_attn.bench.__main__ import main
 from rapt_attn.bench.activations import recorded_case
 from rapt_attn.bench.case import PASSES, Case
 from rapt_attn.bench.clocks import CpuClock
+from rapt_attn.bench.inputs import Inputs
 from rapt_attn.bench.measure import Bench, Result, turns
 from rapt_attn.bench.report import Outcome, summary_lines
 from rapt_attn.bench.suites import SUITES
@@ -56,7 +57,9 @@ def test_suites_have_their_listed_cases():
         "vision": 57,
         "variants": 144,
         "varlen": 6,
-        "latency": 11,
+        "latency": 12,
+        "decode": 34,
+        "speculative": 14,
         "cpu": 15,
     }
 
@@ -67,7 +70,7 @@ def test_a_seed_draws_fresh_shapes_repeatably(name):
     assert suite.cases(0) == suite.cases(0)
     assert len({tuple(suite.cases(seed)) for seed in (None, 0, 1)}) == 3
     assert len(suite.cases(0)) == len(suite.cases())
-    assert all(case.sq == case.sk for case in suite.cases(0) if case.causal)
+    assert all(case.sq == case.sk for case in suite.cases(0) if case.causal and case.layout != "paged")
 
 
 @pytest.mark.parametrize("name", ["long", "prefill", "vision", "latency", "cpu"])
@@ -137,6 +140,21 @@ def test_right_results_are_timed_in_every_variant(variant, timed):
     case = replace(SMALL, timed=timed, causal="dropout" in variant, **variant)
     results = measure(case, rapt=contenders.rapt, peer=contenders.PEERS["sdpa-cpu"].load())
     assert [bool(result.times) for result in results.values()] == [True, True]
+
+
+PAGED = replace(SMALL, sq=3, layout="paged", lengths=(70, 5, 33), training=False)
+
+
+@pytest.mark.parametrize(
+    "case", [PAGED, replace(PAGED, latent=8), Case("masked", 2, 9, 70, 4, 1, 16, "fp32", bias="mask")]
+)
+def test_inference_cases_are_checked_and_can_be_planned(case):
+    wrong = spoiled(lambda result: result.out[-1, -1].mul_(1.01))
+    results = measure(case, rapt=contenders.rapt, wrong=wrong, peer=contenders.PEERS["sdpa-cpu"].load())
+    assert results.pop("wrong").note.startswith("wrong")
+    assert all(result.times for result in results.values())
+    call = contenders.rapt(Inputs(case, "cpu"))
+    assert torch.equal(call.planned()(), call.run())
 
 
 @pytest.mark.parametrize("which", ["out", "dq", "dk", "dv", "dbias"])

@@ -39,7 +39,8 @@ class Plan:
             ValueError: A tensor differs from the plan's or, on the CPU, a length or a page is out of range.
             NotImplementedError: Autograd is recording, and a tensor needs a gradient.
         """
-        tensors["q"], tensors["k"], tensors["v"] = q, k, v
+        if q is not None or k is not None or v is not None:
+            tensors["q"], tensors["k"], tensors["v"] = q, k, v
         return self._adapter.run_plan(self, tensors)
 
     def check(self) -> None:

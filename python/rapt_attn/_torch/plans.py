@@ -30,7 +30,7 @@ def plan(tensors: dict[str, Any], options: Options, results: Results) -> _native
 
 def run_plan(plan: "Plan", given: dict[str, Any]) -> Any:
     traced = is_traced()
-    if traced or survey(given.values()) or needs_gradient(plan._trainable):
+    if traced or (given and survey(given.values())) or needs_gradient(plan._trainable):
         given = dict(zip(given, all_plain(given, given.values(), OUTPUTS, traced), strict=True))
         tensors = plan._tensors | {name: tensor for name, tensor in given.items() if tensor is not None}
         refuse_gradient("a plan", tensors.values())

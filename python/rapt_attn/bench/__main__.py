@@ -17,7 +17,7 @@ from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 from .activations import recorded_case
 from .case import PASSES, Case
 from .clocks import CLOCKS
-from .contenders import PEERS, find
+from .contenders import PEERS, PROMISES, find
 from .measure import Bench
 from .report import Outcome, summary_lines, table_lines
 from .spreadsheet import Spreadsheet
@@ -46,7 +46,8 @@ def _parser() -> ArgumentParser:
     add("--seed", type=int, help="draw fresh shapes from the suites' ranges")
     add("--match", type=_pattern, default="", metavar="REGEX", help="on 'suite case shape dtype'")
     add("--peers", nargs="*", choices=PEERS, help="default: all that are installed")
-    add("--deterministic", action="store_true", help="also time Rapt with deterministic=True")
+    for option in PROMISES:
+        add(f"--{option.replace('_', '-')}", action="store_true", help=f"also time Rapt with {option}=True")
     add("--device", choices=CLOCKS, help="default: cuda if there is a GPU")
     add("--csv", default=os.devnull, metavar="FILE", help="write every contender's results here")
     add("--budget", type=_seconds, default=0.1, metavar="SECONDS", help="a case (default 0.1)")
@@ -77,6 +78,7 @@ def _chosen_cases(args: Namespace, device: str) -> dict[str, list[Case]]:
             c if args.timed == "forward" else replace(c, timed=args.timed, training=True)
             for c in cases
             if args.match.search(f"{name} {c.name} {c.shape} {c.dtype}")
+            and (args.timed == "forward" or c.layout != "paged")
         ]
         for name, cases in suites.items()
     }
@@ -118,7 +120,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("ignore")  # torch warns at length before a back end refuses a case.
         clock = CLOCKS[device]()
         usual = [name for name, peer in PEERS.items() if peer.device == device]
-        contenders, absent = find(usual if args.peers is None else args.peers, device, args.deterministic)
+        promises = [option for option in PROMISES if getattr(args, option)]
+        contenders, absent = find(usual if args.peers is None else args.peers, device, promises)
         print(f"{clock.description}, torch {torch.__version__}, {args.timed}: {', '.join(contenders)}")
         for name, reason in absent.items():
             print(f"skipping {name}: {reason}")

@@ -12,7 +12,7 @@ Run = Callable[[], Any]
 
 @dataclass(frozen=True)
 class Call:
-    """`run` is timed, inside `scope`. `plan` says how it last ran.
+    """`run` is timed, inside `scope`. `plan` says how it last ran. `planned` makes the same call, planned ahead.
 
     `read` turns its result into an `Output` or, where a backward pass is timed, `Gradients`.
     """
@@ -21,6 +21,7 @@ class Call:
     read: Callable[[Any], Any]
     scope: Callable[[], AbstractContextManager[Any]] = nullcontext
     plan: Callable[[], str] = str
+    planned: Callable[[], Run] | None = None
 
 
 # An adapter gives None for a kind of case that its contender is not meant for.

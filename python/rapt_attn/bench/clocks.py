@@ -1,7 +1,8 @@
 """How calls are batched and timed on each kind of device."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
@@ -34,6 +35,9 @@ class Clock(Protocol):
 
     def host_us(self, call: Call) -> float | None:
         """The host's time to queue one call, on a device that has a queue."""
+
+    def cold_us(self, call: Call) -> float | None:
+        """The time of one call that finds nothing in the device's L2 cache."""
 
     def watch_memory(self) -> Callable[[], float | None]:
         """The result gives the most megabytes allocated since, on a device that counts them."""
@@ -77,6 +81,9 @@ class CpuClock:
     def host_us(self, call: Call) -> None:
         return None
 
+    def cold_us(self, call: Call) -> None:
+        return None
+
     def watch_memory(self) -> Callable[[], None]:
         return lambda: None
 
@@ -90,6 +97,7 @@ class CudaClock:
     device = "cuda"
     _GRAPH_BELOW_FLOOR_US = 1000.0
     _QUEUED_CALLS, _CYCLES_TO_QUEUE_A_CALL = 3, 1_200_000
+    _COLD_CALLS = 8
 
     def __init__(self) -> None:
         self._cuda: Any = torch.cuda  # Its streams, events and graphs are not annotated.
@@ -154,10 +162,27 @@ class CudaClock:
     def host_us(self, call: Call) -> float:
         times = []
         with call.scope():
-            for _ in range(15):
+            for _ in range(31):
                 torch.cuda.synchronize()
                 times.append(_wall_us(call.run))
         return median(times)
+
+    def cold_us(self, call: Call) -> float:
+        """A graph of evictions and calls, less a graph of evictions."""
+
+        def both() -> Any:
+            self._evict()
+            return call.run()
+
+        runs = (_repeated(replace(call, run=run), self._COLD_CALLS) for run in (both, self._evict))
+        samples = [Sample(self._captured(run), self._COLD_CALLS) for run in runs]
+        queued = [[self.time(sample) for sample in samples] for _ in range(7)]
+        return median(together() - alone() for together, alone in queued) / self._COLD_CALLS
+
+    @cached_property
+    def _evict(self) -> Run:
+        """Reads several times what any L2 holds."""
+        return torch.zeros(32 << 20, device=self.device).sum
 
     def watch_memory(self) -> Callable[[], float]:
         # What is requested, unlike what is allocated, does not depend on which cached blocks happen to be free.

@@ -14,39 +14,59 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from .. import _native, attention
-from .call import Adapter, Call
+from .. import _native, attention, plan
+from .call import Adapter, Call, Run
+from .case import PAGE
 from .cudnn_graph import load_cudnn
 from .inputs import Inputs
 from .reference import Gradients, Output
 
-RAPT, DETERMINISTIC = OURS = "rapt", "rapt-deterministic"
+RAPT = "rapt"
+# Options that make a promise at some cost in time, and the contenders that set them.
+PROMISES = {"deterministic": "rapt-deterministic", "batch_invariant": "rapt-batch-invariant"}
+OURS = (RAPT, *PROMISES.values())
+
+_MOST_REPEATED_BYTES = 4e9
 
 
-def rapt(x: Inputs, deterministic: bool = False) -> Call:
+def rapt(x: Inputs, **options: Any) -> Call:
     c = x.case
-    options: dict[str, Any] = {"causal": c.causal}
-    options.update({name: value for name, value in [("dropout", c.dropout), ("deterministic", deterministic)] if value})
+    options.update(causal=c.causal)
+    if c.dropout:
+        options.update(dropout=c.dropout)
     if c.layout == "packed":
         options.update(cu_seqlens_q=x.starts, cu_seqlens_k=x.starts)
+    if c.layout == "paged":
+        options.update(page_table=x.page_table, seqused_k=x.lengths)
     if c.layout == "bhsd":
         options.update(layout="bhsd")
     view = _swapped if c.layout == "bhsd" else _unchanged
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Any:
+        return attention(q, k, v, bias=bias, **options)
 
     def read(result: Any) -> Output:
         return Output(view(result[0]), result[1].mT) if c.training else Output(view(result))
 
     if c.timed == "forward":
-        call = Call(
-            partial(attention, *map(view, (x.q, x.k, x.v)), bias=x.bias, return_lse=c.training, **options), read
-        )
+        qkv = [view(t) for t in (x.q, x.k, x.v)]
+        options.update({"mask": x.mask} if c.bias == "mask" else {"bias": x.bias} if c.bias else {})
+        if c.training:
+            options.update(return_lse=True)
+        is_plannable = not c.training and not {"dropout", "deterministic"} & set(options)
+        planned = partial(_planned, qkv, options) if is_plannable else None
+        call = Call(partial(attention, *qkv, **options), read, planned=planned)
     else:
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Any:
-            return attention(q, k, v, bias=bias, **options)
-
         call = _through_autograd(x, attend, (x.q, x.k, x.v), view)
     return replace(call, plan=lambda: _native.last_plan() or "")
+
+
+def _planned(qkv: list[Tensor], options: dict[str, Any]) -> Run:
+    """As with cuDNN's graphs, the tensors are bound once."""
+    planned = plan(*qkv, out=attention(*qkv, **options), **options)
+    if not planned.workspace_size:
+        return planned.run
+    return partial(planned.run, workspace=qkv[0].new_empty(planned.workspace_size, dtype=torch.uint8))
 
 
 def _unchanged(t: Tensor) -> Tensor:
@@ -83,7 +103,9 @@ def _through_autograd(
 
 
 def _packing(x: Inputs) -> dict[str, Any]:
-    """FlashAttention's arguments for a packed batch."""
+    """FlashAttention's arguments for a packed or a paged batch."""
+    if x.case.layout == "paged":
+        return {"page_table": x.page_table, "seqused_k": x.lengths}
     if x.case.layout != "packed":
         return {}
     longest = {"max_seqlen_q": x.case.sq, "max_seqlen_k": x.case.sk}
@@ -92,9 +114,11 @@ def _packing(x: Inputs) -> dict[str, Any]:
 
 def _sdpa(x: Inputs, shares_heads: bool = True) -> Call | None:
     c, k, v = x.case, x.k, x.v
-    if c.layout == "packed":
+    if c.layout in ("packed", "paged"):
         return None
     if c.hq != c.hkv and not shares_heads:
+        if k.nbytes * c.hq / c.hkv > _MOST_REPEATED_BYTES:
+            return None
         k, v = (t.repeat_interleave(c.hq // c.hkv, 2) for t in (k, v))
     attend = partial(scaled_dot_product_attention, dropout_p=c.dropout, is_causal=c.causal, enable_gqa=k.size(2) < c.hq)
     return _through_autograd(x, attend, (x.q, k, v), _swapped)
@@ -117,11 +141,19 @@ def _torch_varlen(x: Inputs) -> Call | None:
 
 def _fa3(operators: Any, x: Inputs) -> Call | None:
     """Its operators have no autograd, which spares it that time on the host."""
-    if not x.case.is_plain:
+    c, q, k = x.case, x.q, x.k
+    if not c.is_plain:
         return None
-    options = {"is_causal": x.case.causal, **_packing(x)}
+    options = {"is_causal": c.causal, **_packing(x)}
+    if c.latent:
+        options.update(q_v=q[..., : c.dv], softmax_scale=c.d**-0.5)
+        q, k = q[..., c.dv :], k[..., c.dv :]
+    if c.layout == "paged":
+        # A server works this out once for all layers.
+        sizes = (c.batch, c.sq, c.sk, c.hq, c.hkv, q.size(-1), c.dv, q.dtype, x.lengths)
+        options.update(scheduler_metadata=operators.get_scheduler_metadata(*sizes, page_size=PAGE, is_causal=c.causal))
     # 0 lets it choose how to split the keys; its training entry points never split.
-    forward = partial(operators.fwd.default, x.q, x.k, x.v, num_splits=int(x.case.training), **options)
+    forward = partial(operators.fwd.default, q, k, x.v, num_splits=int(c.training), **options)
     if x.case.timed == "forward":
         return Call(forward, lambda result: Output(result[0]))
 
@@ -155,9 +187,9 @@ def _load_fa4() -> Adapter:
 
     def adapter(x: Inputs) -> Call | None:
         c = x.case
-        if not c.is_plain:
+        if not c.is_plain or c.latent:
             return None
-        attend = cute.flash_attn_varlen_func if c.layout == "packed" else cute.flash_attn_func
+        attend = cute.flash_attn_varlen_func if c.lengths else cute.flash_attn_func
         options = {"causal": c.causal, "num_splits": int(c.training), **_packing(x)}
         return _through_autograd(x, lambda *qkv: attend(*qkv, **options)[0], (x.q, x.k, x.v))
 
@@ -185,11 +217,12 @@ PEERS = {
 }
 
 
-def find(names: Iterable[str], device: str, deterministic: bool) -> tuple[dict[str, Adapter], dict[str, str]]:
+def find(names: Iterable[str], device: str, promises: Iterable[str]) -> tuple[dict[str, Adapter], dict[str, str]]:
     """Rapt and those of the named peers that load, and why the others do not."""
     found: dict[str, Adapter] = {RAPT: rapt}
-    if deterministic:
-        found[DETERMINISTIC] = partial(rapt, deterministic=True)
+    for option in promises:
+        options: dict[str, Any] = {option: True}
+        found[PROMISES[option]] = partial(rapt, **options)
     absent = {}
     for name in names:
         if PEERS[name].device != device:

@@ -1,4 +1,4 @@
-"""cuDNN through its own graph API, which takes packed batches and costs the host less."""
+"""cuDNN through its own graph API, which takes packed and paged batches and costs the host less."""
 
 from functools import partial
 from importlib import import_module
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .call import Adapter, Call, Run
+from .case import PAGE
 from .inputs import Inputs
 from .reference import Output
 
@@ -62,15 +63,21 @@ class _Graph:
 
 def _attention(cudnn: Any, handle: int, x: Inputs) -> Call | None:
     c = x.case
-    is_wanted = c.layout == "packed" or (not c.training and c.floor_us <= _DENSE_BELOW_FLOOR_US)
-    if c.timed != "forward" or not c.is_plain or not is_wanted:
+    is_wanted = c.lengths or (not c.training and c.floor_us <= _DENSE_BELOW_FLOOR_US)
+    if c.timed != "forward" or not (c.is_plain or c.bias == "mask") or c.latent or not is_wanted:
         return None
     graph = _Graph(cudnn, handle, x)
     operands = [graph.bind_rows(t) for t in (x.q, x.k, x.v)]
-    options: dict[str, Any] = {"attn_scale": c.d**-0.5, "use_causal_mask": c.causal}
-    if c.layout == "packed":
-        seq_len_q, seq_len_kv = (graph.bind(x.ints(list(c.lengths))) for _ in range(2))
+    causal = "use_causal_mask_bottom_right" if c.layout == "paged" else "use_causal_mask"
+    options: dict[str, Any] = {"attn_scale": c.d**-0.5, causal: c.causal}
+    if x.bias is not None:
+        options.update(bias=graph.bind(x.bias[:, :1]))
+    if c.lengths:
+        seq_len_q, seq_len_kv = (graph.bind(x.ints(list(side))) for side in zip(*c.sequences, strict=True))
         options.update(use_padding_mask=True, seq_len_q=seq_len_q, seq_len_kv=seq_len_kv)
+    if c.layout == "paged":
+        options.update({f"paged_attention_{name}_table": graph.bind(x.page_table[:, None, :, None]) for name in "kv"})
+        options.update(paged_attention_max_seq_len_kv=x.page_table.size(1) * PAGE)
     nodes = graph.ops.sdpa(*operands, generate_stats=c.training, **options)
     out = torch.full_like(x.q, torch.nan)
     graph.bind_rows(out, nodes[0])

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from time import perf_counter
 
@@ -30,6 +30,8 @@ class Result:
     times: list[float] = field(default_factory=list)
     sustained_us: float | None = None
     host_us: float | None = None
+    planned_host_us: float | None = None
+    cold_us: float | None = None
     first_ms: float | None = None
     peak_mb: float | None = None
     error: float | None = None
@@ -108,7 +110,7 @@ class Bench:
             if result.note or result.error is not None:
                 results.append(result)
         if runners:
-            self._race(runners)
+            self._race(runners, case)
         return results
 
     def _admit(self, result: Result, adapter: Adapter, inputs: Inputs, reference: _Reference) -> _Runner | None:
@@ -137,7 +139,7 @@ class Bench:
             what = f"{result.contender} on {case.name} {case.shape} {case.dtype}"
             raise RuntimeError(f"{what} left the device unusable ({result.note})") from error
 
-    def _race(self, runners: Sequence[_Runner]) -> None:
+    def _race(self, runners: Sequence[_Runner], case: Case) -> None:
         self._interleave(runners, _OPENING_ROUNDS)
         leaders = _leaders(runners)
         affordable = int(self.budget_s * 1e6 / sum(r.sample_us for r in leaders)) - _OPENING_ROUNDS
@@ -145,9 +147,16 @@ class Bench:
         self._interleave(leaders, rounds)
         for runner in runners:
             if min(runner.result.times) < _HOST_MATTERS_BELOW_US:
-                runner.result.host_us = self.clock.host_us(runner.call)
+                self._time_short_call(runner.result, runner.call, case)
         if self.sustained_s:
             self._sustain(leaders, self.sustained_s)
+
+    def _time_short_call(self, result: Result, call: Call, case: Case) -> None:
+        result.host_us = self.clock.host_us(call)
+        if call.planned:
+            result.planned_host_us = self.clock.host_us(replace(call, run=call.planned()))
+        if case.cold:
+            result.cold_us = self.clock.cold_us(call)
 
     def _interleave(self, runners: Sequence[_Runner], rounds: int) -> None:
         """Queues every sample before reading any, so that a GPU never waits for the host."""

@@ -41,7 +41,7 @@ def _sample(rng: Random, size: int, ends: int, others: int) -> list[int]:
 
 
 def _scores(q: Tensor, k: Tensor, rows: Tensor, causal: bool, bias: Tensor | None) -> Tensor:
-    """Takes `[tokens, H, D]`, where q holds `rows` of its sequence, and gives `[rows, H, keys]`, as the bias is."""
+    """Takes `[tokens, H, D]`, where q lies level with the keys `rows`, and gives `[rows, H, keys]`, as bias is."""
     scores: Tensor = torch.einsum("qhd,khd->qhk", q, k) * q.size(-1) ** -0.5 + (0 if bias is None else bias)
     future = torch.arange(len(k), device=k.device) > rows[:, None, None]
     return scores.masked_fill(future, -torch.inf) if causal else scores
@@ -63,9 +63,10 @@ class Reference:
             batch, start = (0, starts[sequence]) if self._packed else (sequence, 0)
             rows = inputs.ints(sample(queries, 4, 24)).long()
             own_q = q[batch, start : start + queries][rows][:, heads].double()
-            own_k, own_v = (t[batch, start : start + keys][:, shared].double() for t in (k, v))
+            held = (t[inputs.page_table[batch]].flatten(0, 1) if c.layout == "paged" else t[batch] for t in (k, v))
+            own_k, own_v = (t[start : start + keys][:, shared].double() for t in held)
             bias = None if inputs.bias is None else inputs.bias[batch, heads, rows[:, None]]
-            scores = _scores(own_q, own_k, rows, c.causal, bias)
+            scores = _scores(own_q, own_k, rows + keys - queries, c.causal, bias)
             outs.append(torch.einsum("qhk,khd->qhd", scores.softmax(-1), own_v))
             lses.append(scores.logsumexp(-1))
             places.append(torch.stack([torch.full_like(rows, batch), start + rows]))

@@ -7,11 +7,11 @@ from statistics import geometric_mean
 from typing import Literal
 
 from .case import Case
-from .contenders import DETERMINISTIC, OURS, RAPT
+from .contenders import OURS, PROMISES, RAPT
 from .measure import Result
-from .suites import SUMMARISED_BY_WIDTH
+from .suites import GROUPS
 
-Timing = Literal["us", "sustained_us"]
+Timing = Literal["us", "sustained_us", "cold_us", "host_us"]
 _NEAR_FLOOR = 1.1
 
 
@@ -33,24 +33,26 @@ class Outcome:
         return any(result.is_faulty for result in self.results if result.contender in OURS)
 
     @property
-    def deterministic(self) -> Result | None:
-        return next((result for result in self.results if result.contender == DETERMINISTIC), None)
+    def costs(self) -> dict[str, float | None]:
+        """Rapt's time with each promise that was asked for, over its time without."""
+        times = {result.contender: result.us for result in self.results}
+        return {option: _quotient(times[name], self.rapt.us) for option, name in PROMISES.items() if name in times}
 
     @property
-    def determinism_cost(self) -> float | None:
-        """Rapt's time with `deterministic=True`, over its time without."""
-        us = self.deterministic.us if self.deterministic else None
-        return us / self.rapt.us if us and self.rapt.us else None
+    def planned_ratio(self) -> float | None:
+        """The least host time of any peer, over that of Rapt's `plan.run`."""
+        peer = self.fastest_peer("host_us")
+        return _quotient(peer.host_us if peer else None, self.rapt.planned_host_us)
 
     @property
     def memory_ratio(self) -> float | None:
         """Rapt's peak memory over that of the peer that needs least."""
         peaks = [r.peak_mb for r in self.results if r.contender not in OURS and r.us and r.peak_mb]
-        return self.rapt.peak_mb / min(peaks) if peaks and self.rapt.peak_mb else None
+        return _quotient(self.rapt.peak_mb, min(peaks, default=None))
 
     @property
     def over_floor(self) -> float | None:
-        return self.rapt.us / self.floor_us if self.rapt.us and self.floor_us else None
+        return _quotient(self.rapt.us, self.floor_us)
 
     def fastest_peer(self, timing: Timing = "us") -> Result | None:
         timed = [r for r in self.results if r.contender not in OURS and getattr(r, timing)]
@@ -60,6 +62,10 @@ class Outcome:
         """The fastest peer's time over Rapt's."""
         peer, own = self.fastest_peer(timing), getattr(self.rapt, timing)
         return getattr(peer, timing) / own if peer and own else None
+
+
+def _quotient(dividend: float | None, divisor: float | None) -> float | None:
+    return dividend / divisor if dividend and divisor else None
 
 
 def _number(value: float | None, digits: int) -> str:
@@ -80,8 +86,10 @@ def table_lines(outcome: Outcome, suite: Sequence[Case], sustained: bool) -> Ite
     ]
     if sustained:
         cells.append(("sustained", ">9", _number(outcome.ratio("sustained_us"), 2)))
-    if outcome.deterministic:
-        cells.append(("determ", ">6", _number(outcome.determinism_cost, 2)))
+    cells += [(option[:6].rstrip("_"), ">6", _number(cost, 2)) for option, cost in outcome.costs.items()]
+    if outcome.floor_us and case.cold:
+        cells.append(("cold", ">5", _number(outcome.ratio("cold_us"), 2)))
+        cells.append(("planned", ">7", _number(rapt.planned_host_us, 1)))
     if outcome.floor_us:
         cells.append(("/floor", ">6", _number(outcome.over_floor, 2)))
         cells.append(("host", ">4", _number(rapt.host_us, 0)))
@@ -112,20 +120,27 @@ def summary_lines(outcomes: Sequence[Outcome]) -> Iterator[str]:
         suites[outcome.suite].append(outcome)
     for name, members in suites.items():
         yield f"{name}: {_summary(members)}"
-        if name in SUMMARISED_BY_WIDTH:
-            for d in sorted({outcome.case.d for outcome in members}):
-                yield f"  d{d}: {_summary([o for o in members if o.case.d == d])}"
+        if group_of := GROUPS.get(name):
+            for group in dict.fromkeys(group_of(outcome.case) for outcome in members):
+                yield f"  {group}: {_summary([o for o in members if group_of(o.case) == group])}"
 
 
 def _summary(outcomes: Sequence[Outcome]) -> str:
     parts = []
-    timings: dict[str, Timing] = {"ratio": "us", "sustained": "sustained_us"}
-    for title, timing in timings.items():
-        if ratios := [ratio for outcome in outcomes if (ratio := outcome.ratio(timing))]:
-            mean, worst = geometric_mean(ratios), min(ratios)
-            parts.append(f"{title} {mean:.3f} over {len(ratios)} cases, worst {worst:.3f}")
-    for title, name in {"deterministic": "determinism_cost", "memory": "memory_ratio"}.items():
-        if costs := [cost for outcome in outcomes if (cost := getattr(outcome, name))]:
+    small = [outcome for outcome in outcomes if outcome.case.cold]
+    gains = {
+        "ratio": [outcome.ratio() for outcome in outcomes],
+        "sustained": [outcome.ratio("sustained_us") for outcome in outcomes],
+        "cold": [outcome.ratio("cold_us") for outcome in small],
+        "host": [outcome.ratio("host_us") for outcome in small],
+        "planned host": [outcome.planned_ratio for outcome in small],
+    }
+    for title, values in gains.items():
+        if ratios := [ratio for ratio in values if ratio and ratio > 0]:
+            parts.append(f"{title} {geometric_mean(ratios):.3f} over {len(ratios)} cases, worst {min(ratios):.3f}")
+    prices = {option: [outcome.costs.get(option) for outcome in outcomes] for option in PROMISES}
+    for title, values in (prices | {"memory": [outcome.memory_ratio for outcome in outcomes]}).items():
+        if costs := [cost for cost in values if cost]:
             parts.append(f"{title} {geometric_mean(costs):.3f}, worst {max(costs):.3f}")
     if over := [outcome.over_floor for outcome in outcomes if outcome.over_floor]:
         near = sum(factor <= _NEAR_FLOOR for factor in over)

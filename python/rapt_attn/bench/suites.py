@@ -126,17 +126,46 @@ def _varlen(rng: Random | None = None) -> Iterator[Case]:
 
 def _latency() -> Iterator[Case]:
     """Microsecond-sized inference calls from robotics and vision-language models."""
-    yield Case("groot-dit-self", 1, 51, 51, 32, 32, 48)
-    yield Case("groot-dit-cross", 1, 51, 1024, 32, 32, 48)
-    yield Case("groot-n17-vit", 1, 256, 256, 16, 16, 64)
-    yield Case("groot-siglip", 2, 256, 256, 16, 16, 72)
-    yield Case("vl-vision", 1, 256, 256, 16, 16, 80)
-    yield Case("gqa-decode", 1, 1, 512, 8, 2, 128)
-    yield Case("gqa-short", 1, 16, 1024, 16, 4, 128)
-    yield Case("vla-gqa", 1, 49, 2520, 24, 4, 128)
-    yield Case("gqa-long-kv", 1, 64, 4096, 32, 8, 128)
-    yield Case("qwen-causal", 1, 1024, 1024, 32, 8, 128, causal=True)
-    yield Case("qwen36-causal", 1, 512, 512, 24, 4, 256, causal=True)
+    cases = [
+        Case("groot-dit-self", 1, 51, 51, 32, 32, 48),
+        Case("groot-dit-cross", 1, 51, 1024, 32, 32, 48),
+        Case("groot-n17-vit", 1, 256, 256, 16, 16, 64),
+        Case("groot-siglip", 2, 256, 256, 16, 16, 72),
+        Case("vl-vision", 1, 256, 256, 16, 16, 80),
+        Case("gqa-decode", 1, 1, 512, 8, 2, 128),
+        Case("gqa-short", 1, 16, 1024, 16, 4, 128),
+        Case("vla-gqa", 1, 49, 2520, 24, 4, 128),
+        Case("gqa-long-kv", 1, 64, 4096, 32, 8, 128),
+        Case("qwen-causal", 1, 1024, 1024, 32, 8, 128, causal=True),
+        Case("qwen36-causal", 1, 512, 512, 24, 4, 256, causal=True),
+        Case("robot-policy", 1, 51, 867, 8, 1, 256, bias="mask"),
+    ]
+    return (replace(case, cold=True) for case in cases)
+
+
+def _decode(rng: Random | None = None) -> Iterator[Case]:
+    """One new token a sequence: a full contiguous cache, then shuffled pages with uneven lengths."""
+    sizes = [(b, s, 32, 8) for b, s in product((1, 8, 64, 256), (1024, 8192, 32768, 131072)) if b * s <= 2**21]
+    sizes += [(1, 8192, 8, 1), (1, 131072, 8, 1), (64, 8192, 8, 1), (16, 4096, 32, 32)]
+    cases = [Case("contiguous", batch, 1, keys, hq, hkv, 128, cold=True) for batch, keys, hq, hkv in sizes]
+    for case in _jittered(cases, rng) if rng else cases:
+        yield from (case, _paged(case, "paged"))
+
+
+def _speculative(rng: Random | None = None) -> Iterator[Case]:
+    """Paged decoding of one token and of a draft of eight, with ordinary and with latent heads."""
+    cases = [Case("gqa", batch, 1, keys, 32, 8, 128) for batch, keys in [(1, 32768), (8, 8192), (64, 8192)]]
+    for heads, (batch, keys) in product((16, 128), [(8, 8192), (128, 4096)]):
+        cases.append(Case("latent", batch, 1, keys, heads, 1, 576, latent=512))
+    for case in _jittered(cases, rng) if rng else cases:
+        yield _paged(case, case.name)
+        yield replace(_paged(case, f"{case.name}-draft"), sq=8, causal=True)
+
+
+def _paged(case: Case, name: str) -> Case:
+    rng = Random(case.batch + case.sk)
+    lengths = (case.sk, *(rng.randint(case.sk // 4, case.sk) for _ in range(case.batch - 1)))
+    return replace(case, name=name, layout="paged", lengths=lengths)
 
 
 def _cpu() -> Iterator[Case]:
@@ -160,7 +189,15 @@ SUITES = {
     "variants": Suite(_variants),
     "varlen": Suite(_varlen, _varlen),
     "latency": Suite(_latency),
+    "decode": Suite(_decode, _decode),
+    "speculative": Suite(_speculative, _speculative),
     "cpu": Suite(_cpu),
 }
 DEFAULT_SUITES = {"cuda": [name for name in SUITES if name != "cpu"], "cpu": ["cpu"]}
-SUMMARISED_BY_WIDTH = {"prefill"}
+# The suites whose summary also has a line for each group of cases.
+GROUPS: dict[str, Callable[[Case], str]] = {
+    "prefill": lambda case: f"d{case.d}",
+    "variants": lambda case: case.name,
+    "decode": lambda case: f"{case.name}, {'under' if case.bytes < 130e6 else 'from'} 130 MB",
+    "speculative": lambda case: case.name,
+}
