@@ -128,6 +128,7 @@ OUT, LSE = ra.attention(*qkv(), return_lse=True)
 @pytest.mark.parametrize(
     ("outs", "lses", "error", "message"),
     [
+        ([OUT], None, TypeError, "lses must be a sequence of tensors"),
         ([], [], ValueError, "outs has 0 parts"),
         ([OUT, OUT], [LSE], ValueError, "outs has 2 parts and lses 1"),
         ([OUT, None], [LSE, LSE], TypeError, "must hold tensors, not None"),

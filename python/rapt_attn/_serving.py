@@ -72,6 +72,9 @@ def merge(
     Raises:
         The same errors as `attention`.
     """
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not hasattr(parts, "__iter__"):
+            raise TypeError(f"{name} must be a sequence of tensors, or a stack of them, not {type(parts).__name__}")
     outs, lses = list(outs), list(lses)
     if not outs or len(outs) != len(lses):
         raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}, but both must have the same, at least 1")
