@@ -56,7 +56,7 @@ impl Planned {
     }
 
     fn explain(&self) -> String {
-        self.prepared.plan.to_string()
+        self.prepared.plan.explain()
     }
 
     /// `given` holds tensors by name, and None for those that stay as planned.
