@@ -5,12 +5,6 @@ import rapt_attn as ra
 import torch
 from plain import assert_accurate, assert_accurate_gradients, leaves, normal, paginate, qkv
 
-
-@pytest.fixture
-def device():  # Until a GPU kernel takes these calls.
-    return "cpu"
-
-
 LENGTHS = [53, 0, 17]
 
 

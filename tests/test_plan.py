@@ -6,11 +6,6 @@ import torch
 from plain import qkv
 
 
-@pytest.fixture
-def device():  # Until a GPU kernel takes these calls.
-    return "cpu"
-
-
 def test_a_run_takes_the_plans_tensors_unless_it_is_given_others(device):
     (q, k, v), used = qkv(device=device), torch.tensor([53, 20], device=device)
     plan = ra.plan(q, k, v, seqused_k=used, causal=True)

@@ -69,14 +69,14 @@ def test_append_keeps_autograd_honest():
         ra.append(k, v, k_new.requires_grad_(), v_new, seqused_k=used)
 
 
-def test_a_bad_slot_is_refused_or_reported_and_never_written():
-    for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
-        q, k, v = qkv(device=device)
-        plan, before = ra.plan(q, k, v), k.clone()
-        with pytest.raises(ValueError, match=r"slots.* 106"):
-            ra.append(k, None, normal(1, 2, 32, device=device), None, slots=ints([106], device), status=plan.status)
-            plan.check()
-        assert torch.equal(k, before)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_bad_slot_is_refused_or_reported_and_never_written(device):
+    q, k, v = qkv(device=device)
+    plan, before = ra.plan(q, k, v), k.clone()
+    with pytest.raises(ValueError, match=r"slots.* 106"):
+        ra.append(k, None, normal(1, 2, 32, device=device), None, slots=ints([106], device), status=plan.status)
+        plan.check()
+    assert torch.equal(k, before)
 
 
 def in_parts(q, k, v):
@@ -142,7 +142,7 @@ def test_bad_parts(outs, lses, error, message):
         ra.merge(outs, lses)
 
 
-def test_a_step_that_mixes_prefill_and_decode(device="cpu"):
+def test_a_step_that_mixes_prefill_and_decode(device):
     """As vLLM builds it: packed tokens, padded to a graph's size, with a slot for each and a block table."""
     new, lengths, padding = [1, 37, 1, 20, 0], [90, 37, 16, 70, 0], 5
     _, k, v = qkv(len(new), keys=90, device=device)
@@ -161,7 +161,7 @@ def test_a_step_that_mixes_prefill_and_decode(device="cpu"):
     assert_accurate(out, q, k, v, **options)
 
 
-def test_a_shared_prefix_merged_with_each_requests_suffix(device="cpu"):
+def test_a_shared_prefix_merged_with_each_requests_suffix(device):
     """Every request's queries read the prefix's pages in one sequence."""
     shared, lengths = 2 * PAGE, [40, 33, 70]
     q, k, v = qkv(3, 1, 70, device=device)
@@ -176,7 +176,7 @@ def test_a_shared_prefix_merged_with_each_requests_suffix(device="cpu"):
     assert_accurate(out, q, k, v, cu_seqlens_q=each, seqused_k=used)
 
 
-def test_a_draft_tree_verified_under_a_mask(device="cpu"):
+def test_a_draft_tree_verified_under_a_mask(device):
     """As SGLang builds it: lists of one-slot pages, and a mask that shows each draft token its ancestors."""
     parents, contexts = [None, 0, 0, 1, 1, 2], [30, 9]
     lengths = [context + len(parents) for context in contexts]
