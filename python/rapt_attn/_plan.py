@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from . import _native
-from ._arguments import DIFFERENTIABLE, FORWARD_OPERANDS, QV, Options, Results, Tensors
+from ._arguments import DIFFERENTIABLE, FORWARD_OPERANDS, OUT, QV, Options, Results, Tensors
 from ._frameworks import adapter_for
 
 
@@ -19,7 +19,7 @@ class Plan:
         self._adapter = adapter_for(type(tensors[0]))
         self.status = self._adapter.new_status(tensors[0])
         self._tensors = dict(zip(FORWARD_OPERANDS, [*tensors, self.status], strict=True))
-        self._trainable = [tensors[place] for place in (*DIFFERENTIABLE, QV) if tensors[place] is not None]
+        self._trainable = [tensors[place] for place in (*DIFFERENTIABLE, QV, OUT) if tensors[place] is not None]
         self._native: _native.Planned = self._adapter.plan(self._tensors, options, results)
         self._options, self._results = options, self._native.results
         self.workspace_size = self._native.workspace_size
