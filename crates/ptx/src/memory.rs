@@ -64,8 +64,8 @@ impl Global {
     }
 
     /// Writes two words, low one first, as one. Of several threads that do so, one wins.
-    pub fn store_atomically(self, [low, high]: [I32; 2]) {
-        let value = U64::define(|dst| Op::Join { dst, low: low.source(), high: high.source() });
+    pub fn store_atomically(self, words: [I32; 2]) {
+        let value = U64::join(words.map(Reg::cast));
         emit(Op::AtomicStore { at: self.address(), value: value.0 });
     }
 

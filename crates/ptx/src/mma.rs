@@ -108,5 +108,5 @@ fn descriptor(tile: SharedTile, offset: u32) -> Register {
     let low = start + (offset / 16 + ((shape.panel_bytes() / 16) << 16));
     // The address's top bit is zero. Mixing it in stops the assembler from rebuilding the constant for every step.
     let high = (tile.start.0.cast::<u32>() >> 31) | ((8 * shape.row_bytes() / 16) | (mode << 30));
-    U64::define(|dst| Op::Join { dst, low: low.source(), high: high.source() }).0
+    U64::join([low, high]).0
 }

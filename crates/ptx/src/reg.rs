@@ -237,6 +237,17 @@ impl I64 {
 }
 
 impl U64 {
+    /// The low and the high word.
+    pub fn halves(self) -> [U32; 2] {
+        let high = self.binary(Binary::Shr, 32u32.source());
+        [self, high].map(|word| word.convert(Conversion::Integer { to: Type::U32, from: Type::U64 }))
+    }
+
+    /// The number that has these words, low one first.
+    pub fn join([low, high]: [U32; 2]) -> Self {
+        Self::define(|dst| Op::Join { dst, low: low.source(), high: high.source() })
+    }
+
     /// Reads the bits as a double, and rounds it to nearest.
     pub fn narrow_double(self) -> F32 {
         self.convert(Conversion::NarrowDouble)

@@ -103,11 +103,14 @@ impl PagedRows {
         let lanes_per_row = panel_row_bytes / CHUNK_BYTES;
         let (own_row, chunk) = (lane() >> lanes_per_row.ilog2() as i32, lane() & (lanes_per_row - 1));
         let rows = (self.shape.rows - first_row).min(WARP) as i32;
-        for_each(0, rows, WARP as i32 / lanes_per_row, |step| {
-            let (holder, row) = (step + own_row, step + own_row + first_row as i32);
-            let from = self.elements.row(place.page.in_lane(holder), head, place.row.in_lane(holder)).start;
-            let (to, most) = (tile.chunk_address(row, chunk), row.lt(end).select(CHUNK_BYTES, 0));
-            let inner = from.plus((chunk * CHUNK_BYTES).widen());
+        let address = self.elements.row(place.page, head, place.row).start.0.halves();
+        for step in (0..rows).step_by((WARP as i32 / lanes_per_row) as usize) {
+            let (from, row) =
+                (Global(U64::join(address.map(|word| word.in_lane(own_row + step)))), step + first_row as i32);
+            // The swizzle repeats every eight rows.
+            let to = tile.chunk_address(own_row + row % 8, chunk).plus(row / 8 * 8 * panel_row_bytes);
+            let (most, inner) =
+                ((end - own_row).gt(row).select(CHUNK_BYTES, 0), from.plus((chunk * CHUNK_BYTES).widen()));
             for panel in 0..self.shape.panels() as i32 {
                 let (to, start) = (to.plus(panel * self.shape.panel_bytes() as i32), panel * panel_row_bytes);
                 if start + panel_row_bytes <= self.row_bytes {
@@ -118,7 +121,7 @@ impl PagedRows {
                     copy_chunk(to, from.plus(bytes.gt(0).select(offset, 0).widen()), bytes);
                 }
             }
-        });
+        }
         let row = lane() + first_row as i32;
         rarely(place.is_bad.any_in_warp(), || {
             await_copies();

@@ -102,6 +102,19 @@ impl Scores {
         WarpScores { scores: self, unit, warp_row, shared_end: shared_end.uniform() }
     }
 
+    /// Starts reading what the score expression needs for the block at `first_key`, before its products are ready.
+    pub fn fetch(&self, unit: Unit, warp_row: I32, first_key: I32, columns: u32) -> Fetched {
+        let (sequence, first_key) = (unit.sequence(), first_key + Accumulator::first_column());
+        self.captured.map(|_, tensor| {
+            thread_rows(warp_row).map(|row| {
+                let query = unit.query_of(row).min(tensor.last[0]);
+                let row = tensor.elements.row(sequence, unit.head_of(row), query);
+                let keys = (0..columns as usize / 4).map(|index| first_key + Accumulator::column_offset(index));
+                keys.map(|key| row.read(key.min(tensor.last[1]), tensor.dtype)).collect()
+            })
+        })
+    }
+
     /// Applies the score expression to a transposed block of products.
     pub fn evaluate_transposed(&self, block: &Accumulator, place: Transposed) {
         let columns = self.captured.map(|_, tensor| tensor.columns(place));
@@ -136,6 +149,9 @@ impl Scores {
     }
 }
 
+/// Each captured tensor's entries for a thread's two rows of a block.
+pub type Fetched = Operands<[Vec<F32>; 2]>;
+
 pub struct WarpScores<'a> {
     scores: &'a Scores,
     unit: Unit,
@@ -145,39 +161,30 @@ pub struct WarpScores<'a> {
 }
 
 impl WarpScores<'_> {
-    /// Turns the products of the block that starts at `first_key` into the softmax's input.
-    pub fn modify(&self, block: &Accumulator, first_key: I32) {
-        if self.scores.program.is_some() {
-            self.evaluate(block, first_key);
-        }
-        when((first_key + block.columns() as i32).gt(self.shared_end), || self.hide(block, first_key));
+    /// [`Scores::fetch`] for these rows.
+    pub fn fetch(&self, first_key: I32, columns: u32) -> Fetched {
+        self.scores.fetch(self.unit, self.warp_row, first_key, columns)
     }
 
-    /// The thread's rows of the unit.
-    fn rows(&self) -> [I32; 2] {
-        [0, 1].map(|row| self.warp_row + Accumulator::row_in_warp(row))
+    /// Turns the products of the block that starts at `first_key` into the softmax's input.
+    pub fn modify(&self, block: &Accumulator, first_key: I32, fetched: &Fetched) {
+        self.scores.evaluate(block, |_, operand, row, index| fetched[operand][row][index]);
+        when((first_key + block.columns() as i32).gt(self.shared_end), || self.hide(block, first_key));
     }
 
     fn hide(&self, block: &Accumulator, first_key: I32) {
         let extent = self.unit.extent(self.scores.visibility);
-        let visible =
-            self.rows().map(|row| Accumulator::elements_before(extent.key_end(self.unit.query_of(row)) - first_key));
+        let visible = thread_rows(self.warp_row)
+            .map(|row| Accumulator::elements_before(extent.key_end(self.unit.query_of(row)) - first_key));
         // The assembler moves a bit mask into predicates seven at a time, which beats comparing each column.
         let masks = visible.map(|count| [0, 32].map(|skip| (var(1u32) << (count - skip).max(0).cast::<u32>()) - 1));
         block.update(|score, row, index| {
             (masks[row][index / 32] & (1 << (index % 32))).eq(0).select(f32::NEG_INFINITY, score)
         });
     }
+}
 
-    fn evaluate(&self, block: &Accumulator, first_key: I32) {
-        let (sequence, places) =
-            (self.unit.sequence(), self.rows().map(|row| (self.unit.head_of(row), self.unit.query_of(row))));
-        let captured = &self.scores.captured;
-        let rows = captured
-            .map(|_, tensor| places.map(|(head, i)| tensor.elements.row(sequence, head, i.min(tensor.last[0]))));
-        let first_key = first_key + Accumulator::first_column();
-        self.scores.evaluate(block, |tensor, operand, row, index| {
-            rows[operand][row].read((first_key + Accumulator::column_offset(index)).min(tensor.last[1]), tensor.dtype)
-        });
-    }
+/// The thread's rows of a unit.
+fn thread_rows(warp_row: I32) -> [I32; 2] {
+    [0, 1].map(|row| warp_row + Accumulator::row_in_warp(row))
 }

@@ -142,16 +142,15 @@ impl Consumer<'_> {
     /// Leaves the output for these keys, not yet normalised, in `out`.
     fn attend(&self, unit: Unit, Range { start, end: key_end }: Range<I32>, out: &mut Accumulator) -> Totals {
         let (cta, block_keys) = (self.cta, self.cta.tiling.block_keys);
+        let fetched = cta.scores.fetch(unit, self.seat.first_row, start, block_keys);
         let (queries, k) = (self.q.wait(), self.k.wait());
         let q = cta.q.shape.at(queries.data());
         let s = self.multiply_keys(q, &k, block_keys);
-        let (scores, common_end) = (
-            cta.scores.of_warp(unit, self.seat.first_row),
-            unit.common_key_end().uniform() - cta.tiling.narrow_keys as i32,
-        );
+        let scores = cta.scores.of_warp(unit, self.seat.first_row);
+        let common_end = unit.common_key_end().uniform() - cta.tiling.narrow_keys as i32;
         let s = s.wait();
         self.release_keys(k);
-        scores.modify(&s, start);
+        scores.modify(&s, start, &fetched);
         let p = Fragments::undefined(block_keys);
         let softmax = Softmax::start(cta.structure.half, cta.scores.remaining_scale, &s, &p);
         let dropout = self.dropout.map(|dropout| dropout.of_head(unit.sequence(), unit.head()));
@@ -218,10 +217,11 @@ impl Consumer<'_> {
             turn.pass();
         }
         started.set(true);
+        let fetched = progress.scores.fetch(first_key, next.columns());
 
         let s = s.wait();
         self.release_keys(k);
-        progress.scores.modify(&s, first_key);
+        progress.scores.modify(&s, first_key, &fetched);
         if self.cta.tiling.overlap {
             let spare = Fragments::undefined(next.columns());
             let (moved, factors) = (var(false), [Reg::undefined(), Reg::undefined()]);
@@ -248,9 +248,11 @@ impl Consumer<'_> {
         v.release();
         progress.started.set(true);
         let k = self.k.wait();
-        let s = self.multiply_keys(progress.q, &k, next.columns()).wait();
+        let s = self.multiply_keys(progress.q, &k, next.columns());
+        let fetched = progress.scores.fetch(first_key, next.columns());
+        let s = s.wait();
         self.release_keys(k);
-        progress.scores.modify(&s, first_key);
+        progress.scores.modify(&s, first_key, &fetched);
         let factors = [var(1.0), var(1.0)];
         progress.softmax.step(&s, next, |found| {
             out.scale_rows(found);
