@@ -55,6 +55,18 @@ impl Blocks {
         }
     }
 
+    /// Readies one thread to fill the ring, and returns the function that loads the block at some key.
+    fn contiguous_loader(&self) -> impl Fn(Rows, I32) {
+        let Route::Contiguous(parts) = &self.route else { unreachable!("pages are loaded by whole warps") };
+        let sender = self.ring.sender();
+        parts.iter().for_each(|(tiles, _)| tiles.warm());
+        move |keys, first_key| {
+            let slot = sender.acquire();
+            slot.full.arrive_expecting(self.shape.bytes());
+            parts.iter().for_each(|(tiles, offset)| tiles.load(slot.data.plus(*offset), slot.full, keys, first_key));
+        }
+    }
+
     /// Has each lane copy its run of the block. Runs without a key become zero, and those of bad pages NaN.
     fn copy_runs(&self, parts: &[(Tiles, i32)], slot: Vacant, keys: Rows, first_key: I32, place: Place) {
         let (run_rows, row_bytes) = (parts[0].0.box_rows(), self.shape.row_bytes() as i32);
@@ -125,23 +137,30 @@ fn longest_run(page: usize, block: u32) -> u32 {
 }
 
 impl Cta<'_> {
-    /// A loading warp's whole job, or one thread's if keys are contiguous. The one that `paces` tells the scheduler how far it has got.
+    /// The job of a thread that loads all of a CTA's only tile from contiguous memory, in the order of its use. The copy
+    /// engine would otherwise keep the first product waiting behind later blocks.
+    pub(super) fn load_in_order(&self) {
+        let [k, v] = [Some(&self.k), self.v.as_ref()].map(|blocks| blocks.map(Blocks::contiguous_loader));
+        self.load_queries(|unit| {
+            let (start, keys, block) = (unit.first_key(), self.keys_of(unit), self.tiling.block_keys as i32);
+            self.each_block(start, keys.count + block, |first_key| {
+                k.iter().for_each(|load| when(first_key.lt(keys.count), || load(keys, first_key)));
+                v.iter().for_each(|load| when(first_key.gt(start), || load(keys, first_key - block)));
+            });
+        });
+    }
+
+    /// A loading warp's whole job, or one thread's if keys are contiguous. The one that `paces` tells the scheduler
+    /// how far it has got.
     pub(super) fn load_blocks(&self, blocks: &Blocks, paces: bool) {
         match &blocks.route {
-            Route::Contiguous(parts) => {
-                let sender = blocks.ring.sender();
-                parts.iter().for_each(|(tiles, _)| tiles.warm());
+            Route::Contiguous(_) => {
+                let load = blocks.contiguous_loader();
                 self.scheduler.board.each_tile_alone(|tile| {
                     let unit = self.scheduler.unit(tile, 0);
                     let (first_key, keys) = (unit.first_key(), self.keys_of(unit));
                     await_earlier_grids();
-                    self.each_load(first_key, keys.count, var(paces), |first_key| {
-                        let slot = sender.acquire();
-                        slot.full.arrive_expecting(blocks.shape.bytes());
-                        for (tiles, offset) in parts {
-                            tiles.load(slot.data.plus(*offset), slot.full, keys, first_key);
-                        }
-                    });
+                    self.each_load(first_key, keys.count, var(paces), |first_key| load(keys, first_key));
                 });
             }
             Route::Runs(table, parts) => {

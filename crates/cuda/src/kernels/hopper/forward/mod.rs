@@ -49,6 +49,10 @@ pub fn generate(structure: &Structure, tiling: Tiling) -> Program<Call> {
     })
 }
 
+fn has_one_loader(structure: &Structure, tiling: Tiling) -> bool {
+    structure.paging.is_none() && matches!(tiling.split, Split::Cluster(_))
+}
+
 impl<'a> Cta<'a> {
     fn declare(
         parameters: &mut Parameters<Call>,
@@ -60,7 +64,7 @@ impl<'a> Cta<'a> {
         // The rings lie side by side, from the queries' on.
         let q = Queries::declare(parameters, shared, structure, tiling);
         let (k, v) = Blocks::declare(parameters, shared, structure, tiling);
-        let readers = consumer_warps + 2 + u32::from(v.is_some());
+        let readers = consumer_warps + if has_one_loader(structure, tiling) { 1 } else { 2 + u32::from(v.is_some()) };
         let division = Division { units: tiling.consumers, block_keys: tiling.block_keys, split: tiling.split };
         let depth = if let Split::Cluster(_) = tiling.split { 2 } else { LOOKAHEAD };
         let scores = Scores::declare(parameters, structure);
@@ -87,8 +91,11 @@ impl<'a> Cta<'a> {
         };
         // Only a thread that is elected before anything else diverges gets uniform registers.
         match self.structure.paging {
-            None => when(elect(), || branch(warp.eq(1), || self.load_queries(), load_blocks)),
-            Some(_) => branch(warp.eq(1), || when(elect(), || self.load_queries()), load_blocks),
+            None if has_one_loader(self.structure, self.tiling) => {
+                when(warp.eq(0), || when(elect(), || self.load_in_order()))
+            }
+            None => when(elect(), || branch(warp.eq(1), || self.load_queries(drop), load_blocks)),
+            Some(_) => branch(warp.eq(1), || when(elect(), || self.load_queries(drop)), load_blocks),
         }
     }
 

@@ -59,7 +59,8 @@ impl Queries {
 }
 
 impl Cta<'_> {
-    pub(super) fn load_queries(&self) {
+    /// One thread's whole job. After each tile's queries, it runs `then` on one of the units.
+    pub(super) fn load_queries(&self, then: impl FnOnce(Unit)) {
         let Queries { ring, plain, packed, .. } = &self.q;
         let senders: Vec<_> = (0..self.tiling.consumers as i32).map(|index| ring.nth(var(index)).sender()).collect();
         plain.iter().chain(packed).for_each(|(tiles, _)| tiles.warm());
@@ -91,6 +92,7 @@ impl Cta<'_> {
                 Some(_) => for_each(any.first_key(), any.tile_key_end(), SEGMENT_KEYS, fill),
                 None => fill(any.first_key()),
             }
+            then(any);
         });
     }
 }
