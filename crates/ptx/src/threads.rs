@@ -91,7 +91,16 @@ impl<T: Scalar> Reg<T> {
 
     /// Combines the values of each four neighbouring lanes, which share a row of an accumulator.
     pub fn reduce_quad(self, combine: impl Fn(Self, Self) -> Self) -> Self {
-        [1, 2].into_iter().fold(self, |value, distance| combine(value, value.shuffle(Shuffle::Xor, distance)))
+        self.reduce(&[1, 2], combine)
+    }
+
+    /// Combines the values of all lanes, into one that the assembler knows to be the same across the warp.
+    pub fn reduce_warp(self, combine: impl Fn(Self, Self) -> Self) -> Self {
+        self.reduce(&[1, 2, 4, 8, 16], combine).uniform()
+    }
+
+    fn reduce(self, distances: &[i32], combine: impl Fn(Self, Self) -> Self) -> Self {
+        distances.iter().fold(self, |value, &distance| combine(value, value.shuffle(Shuffle::Xor, distance)))
     }
 }
 

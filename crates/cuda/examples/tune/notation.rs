@@ -1,7 +1,7 @@
 //! Reads problems and tilings.
 //!
 //! A tiling is letters with numbers: `c` consumers, `n` keys in a block, `w` keys in a narrow block, `s` stages, `q`
-//! query slots, `p` staged panels, `z` swizzle bytes, `r` residents, and `k` CTAs in a cluster or `g` rounds of pieces
+//! query slots, `p` staged panels, `z` swizzle bytes, `r` residents, `h` most packing, and `k` CTAs in a cluster or `g` rounds of pieces
 //! in the workspace; and the flags `t` (turns) and `o` (overlap).
 
 use rapt_core::{DType, Layout, Operand, Operands, Options, Problem, TensorSpec};
@@ -185,6 +185,7 @@ fn tiling(word: &str) -> Result<Tiling> {
             _ => Swizzle::B128,
         },
         residents: number('r', 1)?,
+        most_packing: number('h', Tiling::ANY_PACKING)?,
         split: match (word.contains('k'), word.contains('g')) {
             (true, _) => Split::Cluster(number('k', 1)?),
             (_, true) => Split::Workspace(number('g', 0)?),
@@ -202,6 +203,8 @@ fn spell(tiling: Tiling) -> String {
         Split::Cluster(size) => format!("k{size}"),
         Split::Workspace(rounds) => format!("g{rounds}"),
     };
+    let packing =
+        if tiling.most_packing < Tiling::ANY_PACKING { format!("h{}", tiling.most_packing) } else { String::new() };
     let buffers = format!("s{stages}q{q_slots}p{staged_panels}z{}", swizzle as u32);
-    format!("c{consumers}n{block_keys}w{narrow_keys}{buffers}{flags}r{residents}{split}")
+    format!("c{consumers}n{block_keys}w{narrow_keys}{buffers}{flags}{packing}r{residents}{split}")
 }

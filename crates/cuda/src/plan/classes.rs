@@ -119,6 +119,7 @@ impl Family {
                 swizzle,
                 residents: self.residents,
                 split: self.split,
+                most_packing: Tiling::ANY_PACKING,
             };
             if tiling.is_serial(structure) { Tiling { takes_turns: false, overlap: false, ..tiling } } else { tiling }
         })

@@ -8,9 +8,9 @@ use rapt_core::{Operand, Problem};
 use rapt_ptx::device::{CLUSTER_SIZES, Properties};
 
 use super::batches::{self, Alike};
-use super::grid::Grid;
+use super::grid::{Grid, Pieces};
 use crate::kernels::Structure;
-use crate::kernels::schedule::pieces::{SEGMENT_KEYS, longest_piece};
+use crate::kernels::schedule::pieces::{SEGMENT_KEYS, Survey, longest_piece};
 use crate::kernels::schedule::{UNIT_ROWS, packing};
 use crate::{Split, Tiling};
 
@@ -156,7 +156,9 @@ impl Estimate<'_> {
             batch.iter().map(|&alike| self.streams(alike) * self.ranks(alike) as f64 * each(alike) as f64).sum::<f64>()
         };
         let (tiles, blocks) = (sum(&|_| 1) as usize, sum(&|alike| self.blocks(alike.keys)) as usize);
-        longest_piece(tiles, blocks, self.tiling.block_keys, self.grid.ctas as usize, self.grid.pieces.wanted)
+        let most = batch.iter().map(|alike| self.blocks(alike.keys)).max().unwrap_or(0);
+        let Pieces { wanted, overhead, .. } = self.grid.pieces;
+        longest_piece(Survey { tiles, blocks, most }, self.grid.ctas as usize, wanted, overhead)
     }
 
     fn pieces(&self, alike: Alike, longest: usize) -> usize {

@@ -13,7 +13,7 @@ use crate::kernels::{Kind, Structure, combine};
 use crate::{Split, Tiling};
 
 /// Pieces for each CTA of a large batch. With more it ends more evenly, and has more partials to combine.
-const ROUNDS: u32 = 4;
+const ROUNDS: u32 = 2;
 /// Clusters are not persistent, so they suit problems of at most this many CTAs for each multiprocessor.
 const CLUSTER_ROUNDS: usize = 2;
 /// Only for showing estimates.

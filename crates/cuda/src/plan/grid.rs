@@ -39,6 +39,8 @@ pub struct Pieces {
     pub slots: usize,
     /// About how many pieces a large batch should make.
     pub wanted: usize,
+    /// What a piece costs beyond its keys, in blocks.
+    pub overhead: usize,
     pub entry_bytes: usize,
     /// The jobs that each entry makes for the kernel that combines them.
     pub shares: usize,
@@ -70,7 +72,11 @@ fn packing_of(problem: &Problem, tiling: Tiling) -> u32 {
     if tiling.split == Split::Never || problem.dropout.is_some() {
         return 0;
     }
-    packing::best(if problem.queries.storage == Storage::Batched { problem.query_slots() } else { 1 }, problem.group())
+    packing::best(
+        if problem.queries.storage == Storage::Batched { problem.query_slots() } else { 1 },
+        problem.group(),
+        tiling.most_packing,
+    )
 }
 
 fn tiles_per_stream(problem: &Problem, tiling: Tiling, packing: u32, queries: usize) -> usize {
@@ -101,7 +107,8 @@ impl Grid {
             return Self::default();
         }
         let tiles_per_stream = tiles_per_stream(problem, tiling, packing, typical_lengths(problem).0);
-        let places = (device.multiprocessors * tiling.residents) as usize;
+        // Where two CTAs fit on a multiprocessor, the second place is for the next call.
+        let places = device.multiprocessors as usize;
         let mut grid = Self {
             streams: (problem.batch * problem.kv_heads()).min(most_tiles) as i32,
             tiles_per_stream: tiles_per_stream as i32,
@@ -170,7 +177,11 @@ impl Pieces {
         let slots = (tiles * each).min(room).min(if problem.batch_invariant { room } else { needed });
         let shares = (rows * Layout::of(width).vectors as usize).div_ceil(2 * combine::THREADS as usize);
         let bytes = slots * slot_bytes;
-        Self { slots, wanted: wanted.min(room / 2), entry_bytes, shares, partial_bytes: bytes, bytes }
+        // A piece loads its queries again, and its partials are written and read.
+        let block_bytes =
+            2 * tiling.block_keys as usize * (problem.qk_width() + if problem.v_in_k { 0 } else { problem.v_width() });
+        let overhead = (3 * slot_bytes).div_ceil(block_bytes).max(128 / tiling.block_keys as usize);
+        Self { slots, wanted: wanted.min(room / 2), overhead, entry_bytes, shares, partial_bytes: bytes, bytes }
     }
 }
 

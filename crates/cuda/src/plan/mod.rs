@@ -179,7 +179,7 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
 }
 
 fn h100() -> Properties {
-    let clusters = [66, 32, 15, 7];
+    let clusters = [66, 30, 15, 7];
     Properties { name: "H100".into(), capability: (9, 0), multiprocessors: 132, l2_bytes: 50 << 20, clusters }
 }
 

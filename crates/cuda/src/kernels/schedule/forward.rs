@@ -219,6 +219,7 @@ impl Scheduler {
             when(lane().lt(self.units), || vectors.clone().for_each(|(at, words)| record.plus(at).store_all(&words)));
         });
         if let Splitter::Workspace { partials, .. } = &self.splitter {
+            await_earlier_grids();
             when(lane().lt(self.units) & piece.count.gt(1), || {
                 let record = partials.entry(fields.entry);
                 vectors.for_each(|(at, words)| record.plus(i64::from(at)).store_all(&words));
@@ -230,6 +231,7 @@ impl Scheduler {
 
 /// Gives the entries from `first` on a record of no pieces. All CTAs share the work.
 fn close_entries(partials: &Partials, first: I32) {
+    await_earlier_grids();
     let entry = first + cta_index() * WARP as i32 + lane();
     repeat(|exit| {
         exit.when(entry.ge(partials.entries));

@@ -16,9 +16,9 @@ pub fn units(queries: usize, group: usize, packing: u32) -> usize {
     queries.div_ceil(UNIT_ROWS as usize >> packing) * group.div_ceil(1 << packing)
 }
 
-/// The lightest packing that gives the fewest units, or 0 if that is not worthwhile.
-pub fn best(queries: usize, group: usize) -> u32 {
-    let fewest = (0..=UNIT_ROWS.ilog2()).min_by_key(|&packing| units(queries, group, packing));
+/// The lightest packing up to `most` that gives the fewest units, or 0 if that is not worthwhile.
+pub fn best(queries: usize, group: usize, most: u32) -> u32 {
+    let fewest = (0..=most.min(UNIT_ROWS.ilog2())).min_by_key(|&packing| units(queries, group, packing));
     if_worthwhile(queries, group, fewest.unwrap_or(0))
 }
 

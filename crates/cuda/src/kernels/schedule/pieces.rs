@@ -8,8 +8,8 @@ use crate::kernels::{Call, Structure};
 
 /// Under batch invariance, keys are summed in *segments* of this many, counted from the sequence's first.
 pub const SEGMENT_KEYS: i32 = 2048;
-/// Shorter pieces are cut only if each then has a CTA to itself.
-const LEAST_KEYS: u32 = 1024;
+/// Pieces of fewer times their overhead are cut only if each then has a CTA to itself.
+const LEAST_OVERHEADS: i32 = 8;
 /// With at most a tile for this many CTAs, one piece for each CTA is balanced enough.
 pub const FEW_TILES: i32 = 4;
 /// Bounds each lane's term of a sum, and a running sum, so that neither overflows.
@@ -30,27 +30,35 @@ impl Piece {
     }
 }
 
-/// What the host knows of [`Cut::longest`] for a batch with these tiles and blocks of keys, all told.
-pub fn longest_piece(tiles: usize, blocks: usize, block_keys: u32, ctas: usize, wanted: usize) -> usize {
+/// What the host knows of [`Cutter::cut`].
+pub fn longest_piece(
+    Survey { tiles, blocks, most }: Survey<usize>,
+    ctas: usize,
+    wanted: usize,
+    overhead: usize,
+) -> usize {
     let single_round = blocks.div_ceil((ctas + 1).saturating_sub(tiles).max(1));
-    let several = blocks.div_ceil(wanted.max(1)).max((LEAST_KEYS / block_keys) as usize);
-    if tiles * FEW_TILES as usize <= ctas { single_round } else { single_round.min(several) }.max(1)
+    let several = blocks.div_ceil(wanted.max(1)).max(LEAST_OVERHEADS as usize * overhead);
+    let is_balanced = tiles <= ctas && most <= 3 * (blocks / ctas / 2 + overhead);
+    let among_many = if is_balanced { most } else { single_round.min(several) };
+    if tiles * FEW_TILES as usize <= ctas { single_round } else { among_many }.max(1)
 }
 
 pub struct Cutter {
     block_keys: Divisor,
-    least_blocks: i32,
+    overhead: I32,
     in_segments: bool,
     /// About how many pieces a large batch should make.
     wanted: Divisor,
     slots: I32,
 }
 
-/// A batch's tiles that have keys, and their blocks.
+/// A batch's tiles that have keys, all their blocks, and the most that one has.
 #[derive(Clone, Copy)]
-pub struct Survey {
-    tiles: I32,
-    blocks: I32,
+pub struct Survey<I = I32> {
+    pub tiles: I,
+    pub blocks: I,
+    pub most: I,
 }
 
 /// How a batch is being cut.
@@ -87,7 +95,7 @@ fn bounded_product(a: I32, b: I32) -> I32 {
 
 impl Survey {
     pub fn empty() -> Self {
-        Self { tiles: var(0), blocks: var(0) }
+        Self { tiles: var(0), blocks: var(0), most: var(0) }
     }
 }
 
@@ -95,7 +103,7 @@ impl Cutter {
     pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure, block_keys: u32) -> Self {
         Self {
             block_keys: Divisor::constant(block_keys as i32),
-            least_blocks: (LEAST_KEYS / block_keys) as i32,
+            overhead: parameters.scalar(|call| call.grid(0).pieces.overhead as i32),
             in_segments: structure.batch_invariant,
             wanted: parameters.divisor(|call| call.grid(0).pieces.wanted.max(1) as i32),
             slots: parameters.scalar(|call| call.grid(0).pieces.slots as i32),
@@ -104,18 +112,22 @@ impl Cutter {
 
     /// Adds each lane's sequence.
     pub fn count(&self, survey: Survey, tiles: I32, keys: I32) {
-        let terms = [keys.min(1), self.block_keys.divide_up(keys)].map(|each| bounded_product(tiles, each));
+        let blocks = self.block_keys.divide_up(keys);
+        survey.most.set(survey.most.max(tiles.gt(0).select(blocks, 0).reduce_warp(I32::max)));
+        let terms = [keys.min(1), blocks].map(|each| bounded_product(tiles, each));
         for (sum, term) in [survey.tiles, survey.blocks].into_iter().zip(terms) {
-            sum.set((sum + term.prefix_sum().in_lane(31)).min(SUM_LIMIT));
+            sum.set((sum + term.reduce_warp(|a, b| a + b)).min(SUM_LIMIT));
         }
     }
 
     /// Each tile has under one piece more than its share, so `single_round` leaves no CTA with two.
-    pub fn cut(&self, Survey { tiles, blocks }: Survey) -> Cut<'_> {
+    pub fn cut(&self, Survey { tiles, blocks, most }: Survey) -> Cut<'_> {
         let single_round = quotient_up(blocks, (cta_count() + 1 - tiles).max(1));
-        let several = self.wanted.divide_up(blocks).max(self.least_blocks);
+        let several = self.wanted.divide_up(blocks).max(self.overhead * LEAST_OVERHEADS);
+        // Whole tiles that all start at once are best unless the longest is well over a fair share.
+        let is_balanced = tiles.le(cta_count()) & most.le(((quotient(blocks, cta_count()) >> 1) + self.overhead) * 3);
         let is_few = tiles.le(cta_count() / FEW_TILES);
-        let longest = is_few.select(single_round, single_round.min(several)).max(1);
+        let longest = is_few.select(single_round, is_balanced.select(most, single_round.min(several))).max(1);
         let long_sequence = quotient(blocks, tiles.max(1)).min(longest >> 1) * self.block_keys.value;
         Cut { cutter: self, longest, long_sequence, used: var(0) }
     }
@@ -136,6 +148,6 @@ impl Cut<'_> {
     }
 
     pub fn pass(&self, allotment: Allotment) {
-        self.used.set(self.used + allotment.slots.prefix_sum().in_lane(31));
+        self.used.set(self.used + allotment.slots.reduce_warp(|a, b| a + b));
     }
 }

@@ -69,7 +69,8 @@ impl Order {
         self.walk(batch, Some(index), None, tiles_per_stream, |tile, _| body(tile));
     }
 
-    /// Runs `body` on this CTA's pieces, and returns the number of slots that all CTAs use.
+    /// Runs `body` on this CTA's pieces, and returns the number of slots that all CTAs use. If the host knows the
+    /// lengths, it is for `body` to wait for earlier grids.
     pub fn each_piece(
         &self,
         batch: &Batch,
@@ -84,7 +85,6 @@ impl Order {
             cutter.count(survey, tiles_per_stream(queries, keys) * self.kv_heads, keys.len);
         });
         let cut = cutter.cut(survey);
-        await_earlier_grids();
         self.walk(batch, None, Some(&cut), tiles_per_stream, body);
         cut.used
     }

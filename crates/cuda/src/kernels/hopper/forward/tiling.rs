@@ -43,6 +43,8 @@ pub struct Tiling {
     pub residents: u32,
     /// Whether CTAs share the keys of a tile. Its number is a launch argument.
     pub split: Split,
+    /// A unit holds at most `1 << most_packing` heads. Fewer make more tiles, and smaller partials. A launch argument.
+    pub most_packing: u32,
 }
 
 /// The tiles of each tensor. With `qv`, queries and keys are the two pieces side by side, values first.
@@ -63,6 +65,8 @@ pub(super) struct Part {
 }
 
 impl Tiling {
+    /// The [`Tiling::most_packing`] that rules out none.
+    pub const ANY_PACKING: u32 = UNIT_ROWS.ilog2();
     /// The tiling without its launch arguments, so that equal classes have equal code.
     pub(crate) fn class(self) -> Self {
         let split = match self.split {
@@ -70,7 +74,7 @@ impl Tiling {
             Split::Cluster(_) => Split::Cluster(1),
             Split::Workspace(_) => Split::Workspace(0),
         };
-        Self { split, ..self }
+        Self { split, most_packing: Self::ANY_PACKING, ..self }
     }
 
     /// Whether a kernel can be generated with this tiling.
