@@ -30,17 +30,30 @@ const HIDDEN_SHARE: f64 = 0.3;
 /// The copy engine's bytes in a clock, for rows of whole 32-byte sectors and for others.
 const COPY_RATES: [f64; 2] = [72.0, 16.0];
 
-/// Memory's bytes in a clock, for each multiprocessor.
-const MEMORY_RATE: f64 = 13.5;
+/// What a lone consumer, whose waits nothing hides, adds for each block.
+const LONE_BLOCK: f64 = 200.0;
+
+/// The bytes that memory and the cache deliver in a clock, for each multiprocessor.
+const MEMORY_RATE: f64 = 11.0;
+const CACHE_RATE: f64 = 20.0;
+/// Memory slows by this share for each multiple of the cache's size that is asked of it at once.
+const QUEUEING: f64 = 0.1;
+/// Every call, and the bytes of its first block that arrive in a clock.
+const CALL: f64 = 1500.0;
+const FIRST_RATE: f64 = 60.0;
 /// Starting CTAs, where those of the call before leave no room to do so early.
 const LATE_START: f64 = 1500.0;
-/// Walking the batch, clearing the counter, and the kernel that combines pieces.
+/// How much of a second CTA's work lands on a multiprocessor that has room for it, if each could have had its own.
+const DOUBLING: f64 = 0.3;
+/// Walking the batch, clearing the counter, the kernel that combines pieces, and what each piece of a tile adds to that.
 const WALK: f64 = 800.0;
 const CLEAR: f64 = 1500.0;
 const COMBINE: f64 = 4000.0;
-/// A cluster's exchange, and the bytes of partials that a CTA passes on in a clock.
+const COMBINED_PIECE: f64 = 20.0;
+/// Passing on partials, and their bytes in a clock in a cluster and through the workspace.
 const EXCHANGE: f64 = 900.0;
-const PARTIAL_RATE: f64 = 24.0;
+const SENDING_RATE: f64 = 16.0;
+const SAVING_RATE: f64 = 12.0;
 /// What a kernel that can pack and split loses on tiles that need neither.
 const GENERALITY: f64 = 1.05;
 
@@ -78,6 +91,7 @@ struct Demand {
 impl Estimate<'_> {
     fn overhead(&self) -> f64 {
         let costs = [
+            (true, CALL + f64::from(self.tiling.block_keys * self.key_bytes()) / FIRST_RATE),
             (2 * self.grid.ctas > self.places(), LATE_START),
             (matches!(self.tiling.split, Split::Workspace(_)), WALK),
             (self.grid.needs_counter, CLEAR),
@@ -95,11 +109,14 @@ impl Estimate<'_> {
 
     fn batch(&self, batch: &[Alike]) -> f64 {
         let ctas = self.grid.ctas.min(self.places());
-        let sharing = f64::from(ctas.div_ceil(self.places().div_ceil(self.tiling.residents)));
-        let longest_piece = self.longest_piece(batch);
+        let crowding = f64::from(ctas * self.tiling.residents) / f64::from(self.places());
+        let sharing =
+            if crowding > 1.0 { 2.0 } else { 1.0 + DOUBLING * crowding * f64::from(self.tiling.residents - 1) };
+        let (longest_piece, mut most_pieces) = (self.longest_piece(batch), 0);
         let (mut tiles, mut total, mut shortest, mut longest) = (0.0, 0.0, f64::INFINITY, 0.0_f64);
         for &alike in batch {
             let (ranks, pieces) = (self.ranks(alike), self.pieces(alike, longest_piece));
+            most_pieces = most_pieces.max(pieces);
             let samples = ranks.min(SAMPLES);
             let weight = self.streams(alike) * (ranks * pieces) as f64 / samples as f64;
             for sample in 0..samples {
@@ -112,19 +129,22 @@ impl Estimate<'_> {
         let (ctas, last) = (f64::from(ctas), if self.structure.visibility.causal { shortest } else { total / tiles });
         let computing = longest.max(total / ctas + ((tiles / ctas).ceil() - tiles / ctas) * last);
         let computing = computing * if self.tiling.split == Split::Never { 1.0 } else { GENERALITY };
-        (computing.powi(4) + self.reading(batch).powi(4)).powf(0.25)
+        let combining = if self.grid.pieces.slots > 0 { most_pieces as f64 * COMBINED_PIECE } else { 0.0 };
+        (computing.powi(8) + self.reading(batch, ctas).powi(8)).powf(0.125) + combining
     }
 
-    /// The time to read the keys and values once, if the cache cannot hold them.
-    fn reading(&self, batch: &[Alike]) -> f64 {
-        let row_bytes: u32 = self.loaded_widths().map(|width| 2 * width).sum();
-        let bytes =
-            batch.iter().map(|&alike| self.streams(alike) * alike.keys as f64).sum::<f64>() * f64::from(row_bytes);
-        if bytes < self.device.l2_bytes as f64 {
-            0.0
-        } else {
-            bytes / MEMORY_RATE / f64::from(self.device.multiprocessors)
-        }
+    /// The time to read the keys and values once.
+    fn reading(&self, batch: &[Alike], ctas: f64) -> f64 {
+        let (key_bytes, cache_bytes) = (f64::from(self.key_bytes()), self.device.l2_bytes as f64);
+        let bytes = key_bytes * batch.iter().map(|&alike| self.streams(alike) * alike.keys as f64).sum::<f64>();
+        let asked = ctas * key_bytes * f64::from(self.tiling.stages * self.tiling.block_keys);
+        let rate = if bytes < cache_bytes { CACHE_RATE } else { MEMORY_RATE / (1.0 + QUEUEING * asked / cache_bytes) };
+        bytes / rate / f64::from(self.device.multiprocessors)
+    }
+
+    /// Of a key and its value.
+    fn key_bytes(&self) -> u32 {
+        self.loaded_widths().map(|width| 2 * width).sum()
     }
 
     fn loaded_widths(&self) -> impl Iterator<Item = u32> {
@@ -190,7 +210,8 @@ impl Estimate<'_> {
                 chain: tile.chain.max(unit.chain),
             };
         }
-        let meeting = if pieces > 1 { EXCHANGE + partial_bytes / PARTIAL_RATE } else { 0.0 };
+        let rate = if self.grid.pieces.slots > 0 { SAVING_RATE } else { SENDING_RATE };
+        let meeting = if pieces > 1 { EXCHANGE + partial_bytes / rate } else { 0.0 };
         (sharing * tile.tensor.hypot(tile.issue).hypot(tile.cache)).hypot(tile.chain) + meeting
     }
 
@@ -210,7 +231,8 @@ impl Estimate<'_> {
         let crowding = if narrow_keys > 0 { f64::from(blocks) * NARROW_BLOCK } else { 0.0 };
         let issue = keys * SOFTMAX_KEY + UNIT + crowding + direct_share * f64::from(v_width) * DIRECT_COLUMN;
         let waits_for_queries = q_slots == 1 && !matches!(split, Split::Cluster(_));
-        let waits = f64::from(blocks) * BLOCK_WAIT + UNIT_WAIT + if waits_for_queries { QUERY_WAIT } else { 0.0 };
+        let block_wait = BLOCK_WAIT + if self.tiling.consumers == 1 { LONE_BLOCK } else { 0.0 };
+        let waits = f64::from(blocks) * block_wait + UNIT_WAIT + if waits_for_queries { QUERY_WAIT } else { 0.0 };
         let row_clocks =
             self.loaded_widths().map(|width| f64::from(2 * width) / COPY_RATES[usize::from(width % 16 > 0)]);
         Demand {

@@ -15,9 +15,9 @@ use crate::{Split, Tiling};
 /// Pieces for each CTA of a large batch. With more it ends more evenly, and has more partials to combine.
 const ROUNDS: u32 = 2;
 /// Clusters are not persistent, so they suit problems of at most this many CTAs for each multiprocessor.
-const CLUSTER_ROUNDS: usize = 2;
+const CLUSTER_ROUNDS: usize = 4;
 /// Only for showing estimates.
-const CLOCKS_PER_MICROSECOND: f64 = 1700.0;
+const CLOCKS_PER_MICROSECOND: f64 = 2100.0;
 
 /// The best form of each class that suits the problem, with its estimated clocks; the cheapest first.
 pub fn ranked(problem: &Problem, structure: &Structure, device: &Properties) -> Vec<(Tiling, f64)> {
