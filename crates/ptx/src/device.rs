@@ -61,6 +61,8 @@ pub struct TensorMap {
     pub tile: [u32; 5],
     /// The layout of a tile in shared memory.
     pub swizzle: Swizzle,
+    /// Whether the cache fetches 256 bytes at a time from memory, instead of 128.
+    pub fetches_wide: bool,
 }
 
 /// The value of one kernel parameter.

@@ -155,7 +155,7 @@ pub struct Tiles {
 
 impl Tiles {
     pub fn declare(parameters: &mut Parameters<Call>, operand: Operand, shape: TileShape) -> Self {
-        let map = parameters.tensor_map(move |call| tensor_map(call.tensor(operand), shape, shape.rows));
+        let map = parameters.tensor_map(move |call| tensor_map(call, operand, shape, shape.rows));
         Self { map, shape, box_rows: var(shape.rows as i32), packs_heads: false }
     }
 
@@ -166,7 +166,7 @@ impl Tiles {
         shape: TileShape,
         rows: impl Fn(&Call) -> u32 + Copy + Send + Sync + 'static,
     ) -> Self {
-        let map = parameters.tensor_map(move |call| tensor_map(call.tensor(operand), shape, rows(call)));
+        let map = parameters.tensor_map(move |call| tensor_map(call, operand, shape, rows(call)));
         Self { map, shape, box_rows: parameters.scalar(move |call| rows(call) as i32), packs_heads: false }
     }
 
@@ -174,7 +174,7 @@ impl Tiles {
     pub fn declare_packed(parameters: &mut Parameters<Call>, operand: Operand, shape: TileShape) -> Self {
         let tokens = move |call: &Call| shape.rows >> call.grid(0).packing;
         let map = parameters.tensor_map(move |call| {
-            let mut map = tensor_map(call.tensor(operand), shape, tokens(call));
+            let mut map = tensor_map(call, operand, shape, tokens(call));
             map.tile[3] = shape.rows / tokens(call);
             map.shape[1..4].rotate_right(1);
             map.strides[..3].rotate_right(1);
@@ -221,7 +221,8 @@ impl Tiles {
     }
 }
 
-fn tensor_map((address, view): (u64, View), shape: TileShape, box_rows: u32) -> TensorMap {
+fn tensor_map(call: &Call, operand: Operand, shape: TileShape, box_rows: u32) -> TensorMap {
+    let (address, view) = call.tensor(operand);
     // An empty tensor may have any address and strides. No tile of it is ever moved.
     let (address, strides) = if view.shape.contains(&0) { (256, [0; 4]) } else { (address, view.strides) };
     let [entries, heads, tokens, width] = view.shape.map(|size| size.max(1) as u64);
@@ -233,5 +234,7 @@ fn tensor_map((address, view): (u64, View), shape: TileShape, box_rows: u32) -> 
         strides: [token, token, head, entry],
         tile: [shape.panel_columns(), box_rows, 1, 1, 1],
         swizzle: shape.swizzle,
+        // Decoding reads every row from memory, once.
+        fetches_wide: call.grid(0).streams_keys && width.is_multiple_of(128),
     }
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use crate::kernels::Structure;
 use crate::kernels::hopper::best_swizzle;
 use crate::kernels::pages::Paging;
-use crate::{Split, Tiling};
+use crate::{Split, Swizzle, Tiling};
 
 /// The shape of a class, before it is fitted to a structure.
 struct Family {
@@ -30,6 +30,7 @@ const LONE: Family = Family {
     residents: 1,
     split: Split::Never,
 };
+const HALF_SIZE: Family = Family { residents: 2, blocks: &[(64, 0)], ..LONE };
 const PAIR: Family = Family { consumers: 2, widths: 1..=128, blocks: &[(128, 64), (64, 16)], ..LONE };
 const ANY_PAIR: Family = Family { widths: 1..=256, blocks: &[(128, 64), (64, 16), (32, 0)], ..PAIR };
 const TRIO: Family =
@@ -42,17 +43,18 @@ const IN_CLUSTERS: Split = Split::Cluster(1);
 const IN_WORKSPACE: Split = Split::Workspace(0);
 
 /// More consumers hide each other's softmax and share each load; fewer have wider blocks and make more tiles.
-const FAMILIES: [Family; 14] = [
+const FAMILIES: [Family; 15] = [
     QUARTET,
     Family { widths: 1..=96, blocks: &[(64, 32), (48, 16)], ..QUARTET },
     TRIO,
     PAIR,
     Family { widths: 97..=256, blocks: &[(64, 16), (32, 0)], ..PAIR },
     LONE,
-    Family { split: IN_CLUSTERS, residents: 2, blocks: &[(128, 64), (64, 0)], ..LONE },
+    Family { split: IN_CLUSTERS, ..HALF_SIZE },
     Family { split: IN_CLUSTERS, ..LONE },
-    Family { split: IN_CLUSTERS, ..ANY_PAIR },
+    Family { split: IN_CLUSTERS, blocks: &[(64, 0)], ..LONE },
     Family { split: IN_CLUSTERS, ..WIDE },
+    Family { split: IN_WORKSPACE, ..HALF_SIZE },
     Family { split: IN_WORKSPACE, ..LONE },
     Family { split: IN_WORKSPACE, ..ANY_PAIR },
     Family { split: IN_WORKSPACE, ..TRIO },
@@ -69,7 +71,7 @@ pub fn of(structure: &Structure) -> Vec<Tiling> {
     }
     // The block decides a row's bits, so it must not depend on where keys are stored.
     let demanding = Structure { paging: Some(Paging::Rows), ..structure.clone() };
-    let block = fitted(&demanding, 1..=INVARIANT_KEYS)[0].block_keys;
+    let block = fitted(&demanding, 1..=INVARIANT_KEYS).iter().map(|class| class.block_keys).max().unwrap_or(0);
     fitted(structure, block..=block)
 }
 
@@ -95,13 +97,19 @@ impl Family {
     /// Best first. A second slot for queries is worth more than a third for keys, unless blocks are narrow or a lone
     /// consumer is decoding.
     fn bufferings(&self, structure: &Structure, (block_keys, narrow_keys): (u32, u32)) -> impl Iterator<Item = Tiling> {
-        let swizzle = best_swizzle(structure);
+        // A lone tile waits for its copies, and wide panels take the fewest.
+        let is_hurried = self.split == IN_CLUSTERS && (33..=128).contains(&structure.qk_width.max(structure.v_width));
+        let swizzle = if is_hurried { Swizzle::B128 } else { best_swizzle(structure) };
         let enough = if block_keys >= 96 { 2 } else { 3 };
         let whole = structure.v_width;
         let two_slots = [(4, 2, whole), (3, 2, whole), (enough, 2, whole), (enough, 2, 64)];
         let one_slot = [(4, 1, whole), (3, 1, whole), (2, 1, whole), (2, 1, 128), (2, 1, 64), (2, 1, 0)];
+        // With wide values, staging the output gains more than a third stage.
+        let without_staging = Vec::from_iter((whole <= 128).then_some((3, 1, 0)));
         let choices = match self.split {
-            Split::Cluster(_) => vec![(4, 1, whole), (3, 1, whole), (3, 1, 0), (2, 1, whole), (2, 1, 0)],
+            _ if self.split == IN_CLUSTERS || self.residents > 1 => {
+                [&one_slot[..2], &without_staging, &one_slot[2..]].concat()
+            }
             Split::Workspace(_) if self.consumers == 1 => [&two_slots[..2], &one_slot].concat(),
             _ => [&two_slots[..], &one_slot].concat(),
         };
@@ -147,7 +155,7 @@ mod tests {
                 widths.map(|(x, width)| spec(x, DType::F16, &[1, 1, 1, width])).chain(others).collect();
             let problem = Problem::new(&Options { dropout: 0.5, ..Options::default() }, &specs).unwrap();
             let structure = Structure::of(&problem, Half::F16);
-            assert!((1..=12).contains(&super::of(&structure).len()), "{width}, {v_width}");
+            assert!((1..=13).contains(&super::of(&structure).len()), "{width}, {v_width}");
             assert!((1..=2).contains(&sweeps::of(&structure).len()), "{width}, {v_width}");
         }
     }

@@ -31,29 +31,37 @@ const HIDDEN_SHARE: f64 = 0.3;
 const COPY_RATES: [f64; 2] = [72.0, 16.0];
 
 /// What a lone consumer, whose waits nothing hides, adds for each block.
-const LONE_BLOCK: f64 = 200.0;
+const LONE_BLOCK: f64 = 160.0;
 
-/// The bytes that memory and the cache deliver in a clock, for each multiprocessor.
-const MEMORY_RATE: f64 = 11.0;
-const CACHE_RATE: f64 = 20.0;
+/// The bytes in a clock that memory delivers for each multiprocessor, and that reach each group of 16 of them.
+const MEMORY_RATE: f64 = 10.0;
+const GROUP_RATE: f64 = 270.0;
 /// Memory slows by this share for each multiple of the cache's size that is asked of it at once.
-const QUEUEING: f64 = 0.1;
+const QUEUEING: f64 = 0.027;
 /// Every call, and the bytes of its first block that arrive in a clock.
-const CALL: f64 = 1500.0;
-const FIRST_RATE: f64 = 60.0;
+const CALL: f64 = 3600.0;
+const FIRST_RATE: f64 = 69.0;
 /// Starting CTAs, where those of the call before leave no room to do so early.
-const LATE_START: f64 = 1500.0;
-/// How much of a second CTA's work lands on a multiprocessor that has room for it, if each could have had its own.
-const DOUBLING: f64 = 0.3;
-/// Walking the batch, clearing the counter, the kernel that combines pieces, and what each piece of a tile adds to that.
-const WALK: f64 = 800.0;
-const CLEAR: f64 = 1500.0;
-const COMBINE: f64 = 4000.0;
-const COMBINED_PIECE: f64 = 20.0;
+const LATE_START: f64 = 260.0;
+/// What each CTA in a cluster adds to the start.
+const CLUSTERED_CTA: f64 = 9.3;
+/// The gap between one CTA and the next that takes its multiprocessor.
+const NEXT_CTA: f64 = 1000.0;
+/// How much longer a CTA needs its multiprocessor if it has to share it.
+const SHARING: f64 = 1.9;
+/// Walking the batch, clearing the counter, the kernel that combines pieces, and what the root of their number adds to that.
+const WALK: f64 = 2500.0;
+const CLEAR: f64 = 1600.0;
+const COMBINE: f64 = 520.0;
+const COMBINED_PIECE: f64 = 730.0;
+/// Starting that kernel, where the one before leaves no room to do so early.
+const LATE_COMBINE: f64 = 1400.0;
 /// Passing on partials, and their bytes in a clock in a cluster and through the workspace.
-const EXCHANGE: f64 = 900.0;
-const SENDING_RATE: f64 = 16.0;
-const SAVING_RATE: f64 = 12.0;
+const EXCHANGE: f64 = 400.0;
+const SENDING_RATE: f64 = 13.0;
+const SAVING_RATE: f64 = 7.2;
+/// Tiles by which a batch of equal sequences ends unevenly, if CTAs draw them long before they need them.
+const EARLY_DRAWS: f64 = 2.0;
 /// What a kernel that can pack and split loses on tiles that need neither.
 const GENERALITY: f64 = 1.05;
 
@@ -90,12 +98,16 @@ struct Demand {
 
 impl Estimate<'_> {
     fn overhead(&self) -> f64 {
+        // The classes that never split were fitted to each other without regard to their first block.
+        let first_keys = if self.tiling.split == Split::Never { 128 } else { self.tiling.block_keys };
         let costs = [
-            (true, CALL + f64::from(self.tiling.block_keys * self.key_bytes()) / FIRST_RATE),
+            (true, CALL + f64::from(first_keys * self.key_bytes()) / FIRST_RATE),
             (2 * self.grid.ctas > self.places(), LATE_START),
             (matches!(self.tiling.split, Split::Workspace(_)), WALK),
+            (self.grid.cluster() > 1, f64::from(self.grid.ctas) * CLUSTERED_CTA),
             (self.grid.needs_counter, CLEAR),
             (self.grid.pieces.slots > 0, COMBINE),
+            (self.grid.pieces.slots > 0 && self.tiling.residents == 1, LATE_COMBINE),
         ];
         costs.into_iter().filter(|(applies, _)| *applies).map(|(_, clocks)| clocks).sum()
     }
@@ -109,9 +121,8 @@ impl Estimate<'_> {
 
     fn batch(&self, batch: &[Alike]) -> f64 {
         let ctas = self.grid.ctas.min(self.places());
-        let crowding = f64::from(ctas * self.tiling.residents) / f64::from(self.places());
-        let sharing =
-            if crowding > 1.0 { 2.0 } else { 1.0 + DOUBLING * crowding * f64::from(self.tiling.residents - 1) };
+        // Where there is room for two CTAs, some end up together unless each call leaves half of the card to the next.
+        let sharing = if self.tiling.residents > 1 && 4 * ctas > self.places() { SHARING } else { 1.0 };
         let (longest_piece, mut most_pieces) = (self.longest_piece(batch), 0);
         let (mut tiles, mut total, mut shortest, mut longest) = (0.0, 0.0, f64::INFINITY, 0.0_f64);
         for &alike in batch {
@@ -128,8 +139,18 @@ impl Estimate<'_> {
         // In the last round some CTAs stand idle. Causal schedules end on their shortest tiles.
         let (ctas, last) = (f64::from(ctas), if self.structure.visibility.causal { shortest } else { total / tiles });
         let computing = longest.max(total / ctas + ((tiles / ctas).ceil() - tiles / ctas) * last);
-        let computing = computing * if self.tiling.split == Split::Never { 1.0 } else { GENERALITY };
-        let combining = if self.grid.pieces.slots > 0 { most_pieces as f64 * COMBINED_PIECE } else { 0.0 };
+        let computing = match self.tiling.split {
+            // Packed batches end on their short sequences.
+            Split::Never if self.grid.needs_counter && batch[0].count == self.problem.batch as f64 => {
+                computing + EARLY_DRAWS * total / tiles
+            }
+            Split::Never => computing,
+            Split::Cluster(_) if self.tiling.residents == 1 => {
+                computing * GENERALITY + ((tiles / ctas).ceil() - 1.0) * NEXT_CTA
+            }
+            _ => computing * GENERALITY,
+        };
+        let combining = if self.grid.pieces.slots > 0 { most_pieces.isqrt() as f64 * COMBINED_PIECE } else { 0.0 };
         (computing.powi(8) + self.reading(batch, ctas).powi(8)).powf(0.125) + combining
     }
 
@@ -138,8 +159,13 @@ impl Estimate<'_> {
         let (key_bytes, cache_bytes) = (f64::from(self.key_bytes()), self.device.l2_bytes as f64);
         let bytes = key_bytes * batch.iter().map(|&alike| self.streams(alike) * alike.keys as f64).sum::<f64>();
         let asked = ctas * key_bytes * f64::from(self.tiling.stages * self.tiling.block_keys);
-        let rate = if bytes < cache_bytes { CACHE_RATE } else { MEMORY_RATE / (1.0 + QUEUEING * asked / cache_bytes) };
-        bytes / rate / f64::from(self.device.multiprocessors)
+        let rate = MEMORY_RATE * f64::from(self.device.multiprocessors) / (1.0 + QUEUEING * asked / cache_bytes);
+        // A cluster lies in one group, so a few large ones load the groups unevenly.
+        let (groups, clusters) =
+            (f64::from(self.places() / self.tiling.residents) / 16.0, f64::from(self.grid.ctas / self.grid.cluster()));
+        let busiest_share =
+            if self.grid.cluster() > 1 { (clusters / groups).ceil() / clusters } else { groups.recip() };
+        (if bytes < cache_bytes { 0.0 } else { bytes / rate }).max(bytes * busiest_share / GROUP_RATE)
     }
 
     /// Of a key and its value.
@@ -189,7 +215,7 @@ impl Estimate<'_> {
         }
     }
 
-    /// The time of the first piece of a stream's tile of this rank, when so many CTAs are `sharing` a multiprocessor.
+    /// The time of the first piece of a stream's tile of this rank, whose demands are multiplied by `sharing`.
     fn tile(&self, alike: Alike, rank: usize, pieces: usize, sharing: f64) -> f64 {
         let (Alike { queries, keys, .. }, packing) = (alike, self.packing(alike));
         let (consumers, packs) = (self.tiling.consumers as usize, self.problem.group().div_ceil(1 << packing));

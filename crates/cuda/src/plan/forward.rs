@@ -2,10 +2,10 @@
 
 use std::fmt::Write;
 
-use rapt_core::Problem;
+use rapt_core::{Problem, Storage};
 use rapt_ptx::device::{CLUSTER_SIZES, Properties};
 
-use super::grid::{Grid, most_tiles};
+use super::grid::{Grid, most_tiles, packing_of};
 use super::{classes, cost};
 use crate::kernels::pages::Paging;
 use crate::kernels::schedule::pieces::SEGMENT_KEYS;
@@ -22,28 +22,38 @@ const CLOCKS_PER_MICROSECOND: f64 = 2100.0;
 /// The best form of each class that suits the problem, with its estimated clocks; the cheapest first.
 pub fn ranked(problem: &Problem, structure: &Structure, device: &Properties) -> Vec<(Tiling, f64)> {
     let best_form = |class: Tiling| {
-        let forms = splits(problem, class, device).into_iter().map(|split| Tiling { split, ..class });
-        forms.map(|form| (form, cost::clocks(problem, structure, form, device))).min_by(|a, b| a.1.total_cmp(&b.1))
+        forms(problem, class, device)
+            .into_iter()
+            .map(|form| (form, cost::clocks(problem, structure, form, device)))
+            .min_by(|a, b| a.1.total_cmp(&b.1))
     };
     let mut ranked: Vec<_> = classes::of(structure).into_iter().filter_map(best_form).collect();
     ranked.sort_by(|a, b| a.1.total_cmp(&b.1));
     ranked
 }
 
-fn splits(problem: &Problem, class: Tiling, device: &Properties) -> Vec<Split> {
+/// The class, with each set of launch arguments that is worth an estimate.
+fn forms(problem: &Problem, class: Tiling, device: &Properties) -> Vec<Tiling> {
     match class.split {
-        Split::Never => vec![Split::Never],
-        Split::Workspace(_) => vec![Split::Workspace(0), Split::Workspace(ROUNDS)],
+        Split::Never => vec![class],
+        Split::Workspace(_) => [0, ROUNDS].map(|rounds| Tiling { split: Split::Workspace(rounds), ..class }).into(),
         // A device without clusters may also lack their instructions.
         Split::Cluster(_) if device.clusters[0] == 0 => Vec::new(),
         Split::Cluster(_) => {
-            let sizes = CLUSTER_SIZES.into_iter().zip(device.clusters).filter(|&(_, at_once)| at_once > 0);
-            let most = CLUSTER_ROUNDS * device.multiprocessors as usize / most_tiles(problem, class).max(1);
-            let most = most.min(problem.key_slots().div_ceil(class.block_keys as usize).next_power_of_two());
-            let sizes = [1].into_iter().chain(sizes.map(|(size, _)| size));
-            sizes.filter(|&size| size as usize <= most).map(Split::Cluster).collect()
+            let lighter =
+                packing_of(problem, class).checked_sub(1).filter(|_| problem.queries.storage == Storage::Batched);
+            let packings = [class].into_iter().chain(lighter.map(|most_packing| Tiling { most_packing, ..class }));
+            packings.flat_map(|class| in_clusters(problem, class, device)).collect()
         }
     }
+}
+
+fn in_clusters(problem: &Problem, class: Tiling, device: &Properties) -> impl Iterator<Item = Tiling> {
+    let most = CLUSTER_ROUNDS * device.multiprocessors as usize / most_tiles(problem, class).max(1);
+    let most = most.min(problem.key_slots().div_ceil(class.block_keys as usize).next_power_of_two());
+    let sizes = CLUSTER_SIZES.into_iter().zip(device.clusters).filter(|&(_, at_once)| at_once > 0);
+    let sizes = [1].into_iter().chain(sizes.map(|(size, _)| size)).filter(move |&size| size as usize <= most);
+    sizes.map(move |size| Tiling { split: Split::Cluster(size), ..class })
 }
 
 /// The kernels of a forward pass.

@@ -30,6 +30,8 @@ pub struct Grid {
     /// The binary logarithm of the CTAs in a cluster, and of the heads that a unit may hold.
     pub clustering: u32,
     pub packing: u32,
+    /// Whether most keys are read by one tile only.
+    pub streams_keys: bool,
     pub pieces: Pieces,
 }
 
@@ -67,7 +69,7 @@ pub fn typical_lengths(problem: &Problem) -> (usize, usize) {
     (share(problem.queries.storage, problem.query_slots()), share(problem.keys.storage, problem.key_slots()))
 }
 
-fn packing_of(problem: &Problem, tiling: Tiling) -> u32 {
+pub fn packing_of(problem: &Problem, tiling: Tiling) -> u32 {
     // Dropout's draws come in squares of one head's queries.
     if tiling.split == Split::Never || problem.dropout.is_some() {
         return 0;
@@ -92,8 +94,9 @@ pub fn most_tiles(problem: &Problem, tiling: Tiling) -> usize {
         return units.min(problem.batch * problem.kv_heads() * tiles(tokens));
     }
     // A sequence has the tiles of one query, and at most `slope` for each further one. The pattern soon repeats.
-    let slopes =
-        (1..=2 * tile_units * UNIT_ROWS as usize).map(|more| (tiles(1 + more) - tiles(1)) as f64 / more as f64);
+    let slopes = (1..=(2 * tile_units) << packing)
+        .map(|slabs| slabs * (UNIT_ROWS as usize >> packing))
+        .map(|more| (tiles(1 + more) - tiles(1)) as f64 / more as f64);
     let (slope, sequences) = (slopes.fold(0.0, f64::max), tokens.min(problem.batch + 2));
     let by_slope = sequences * tiles(1) + ((tokens - sequences) as f64 * slope).ceil() as usize;
     let by_units = units / tile_units + (problem.batch + 2) * problem.kv_heads();
@@ -114,6 +117,7 @@ impl Grid {
             tiles_per_stream: tiles_per_stream as i32,
             long_sequence: long_sequence(problem),
             packing,
+            streams_keys: tiling.split != Split::Never && tiles_per_stream == 1,
             ..Self::default()
         };
         let workers = match tiling.split {

@@ -43,7 +43,7 @@ impl Encoded {
 }
 
 fn encode(map: &TensorMap) -> Result<sys::CUtensorMap> {
-    use sys::{CUtensorMapDataType as Element, CUtensorMapSwizzle as Pattern};
+    use sys::{CUtensorMapDataType as Element, CUtensorMapL2promotion as Fetch, CUtensorMapSwizzle as Pattern};
     let element = match map.element_bytes {
         1 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT8,
         2 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -68,7 +68,11 @@ fn encode(map: &TensorMap) -> Result<sys::CUtensorMap> {
             [1; 5].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzle,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            if map.fetches_wide {
+                Fetch::CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+            } else {
+                Fetch::CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+            },
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     };

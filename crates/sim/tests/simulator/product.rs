@@ -125,7 +125,7 @@ impl Product {
         let shape = [columns, rows, BLOCKS, 1, 1].map(u64::from);
         let strides = [2 * columns, 2 * columns * rows, 0, 0].map(u64::from);
         let tile = [self.swizzle as u32 / 2, tile_rows, 1, 1, 1];
-        TensorMap { address, element_bytes: 2, shape, strides, tile, swizzle: self.swizzle }
+        TensorMap { address, element_bytes: 2, shape, strides, tile, swizzle: self.swizzle, fetches_wide: false }
     }
 
     /// Runs `program` on small integers, whose sums are exact, and checks its result.

@@ -55,7 +55,7 @@ struct Pairs {
 }
 
 pub struct Order {
-    streams: Divisor,
+    streams: I32,
     tiles_per_stream: Divisor,
     kv_heads: Divisor,
     workers: Divisor,
@@ -65,7 +65,7 @@ pub struct Order {
 impl Order {
     pub fn declare(parameters: &mut Parameters<Call>, causal: bool) -> Self {
         Self {
-            streams: parameters.divisor(|call| call.grid(0).streams),
+            streams: parameters.scalar(|call| call.grid(0).streams),
             tiles_per_stream: parameters.divisor(|call| call.grid(0).tiles_per_stream),
             kv_heads: parameters.divisor(|call| call.problem().kv_heads() as i32),
             workers: parameters.divisor(|call| call.grid(0).ctas as i32),
@@ -88,14 +88,14 @@ impl Order {
                 Some(pairs) => self.balanced(pairs, worker, workers, round, exit),
                 None => self.rotated(round * workers + worker),
             };
-            exit.when(stream.ge(self.streams.value));
+            exit.when(stream.ge(self.streams));
             body(self.tile(batch, stream, rank));
         });
     }
 
     /// Runs `body` on one tile. Only the number of query slots need be known on the host.
     pub fn nth(&self, batch: &Batch, index: I32, body: impl FnOnce(Tile)) {
-        let (rank, stream) = self.streams.divide(index);
+        let (stream, rank) = self.tiles_per_stream.divide(index);
         batch.await_lengths();
         body(self.tile(batch, stream, rank));
     }
@@ -131,7 +131,7 @@ impl Order {
         exit.when(is_dealt & dealt.ge(tiles(pairs.last_streams) - pairs.last_pairs));
         let position = is_dealt.select(dealt, from_either_end(pair - pairs.early_pairs, pairs.last_streams));
         let (last_rank, member) = pairs.last_streams.divide(position);
-        let last_stream = self.streams.value - pairs.last_streams.value + member;
+        let last_stream = self.streams - pairs.last_streams.value + member;
 
         let is_early = pair.lt(pairs.early_pairs);
         (is_early.select(early_stream, last_stream), is_early.select(early_rank, last_rank))

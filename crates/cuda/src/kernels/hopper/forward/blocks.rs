@@ -143,10 +143,12 @@ impl Cta<'_> {
         let [k, v] = [Some(&self.k), self.v.as_ref()].map(|blocks| blocks.map(Blocks::contiguous_loader));
         self.load_queries(|unit| {
             let (start, keys, block) = (unit.first_key(), self.keys_of(unit), self.tiling.block_keys as i32);
-            self.each_block(start, keys.count + block, |first_key| {
-                k.iter().for_each(|load| when(first_key.lt(keys.count), || load(keys, first_key)));
-                v.iter().for_each(|load| when(first_key.gt(start), || load(keys, first_key - block)));
-            });
+            move || {
+                self.each_block(start, keys.count + block, |first_key| {
+                    k.iter().for_each(|load| when(first_key.lt(keys.count), || load(keys, first_key)));
+                    v.iter().for_each(|load| when(first_key.gt(start), || load(keys, first_key - block)));
+                })
+            }
         });
     }
 

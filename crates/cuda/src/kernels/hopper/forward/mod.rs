@@ -94,8 +94,8 @@ impl<'a> Cta<'a> {
             None if has_one_loader(self.structure, self.tiling) => {
                 when(warp.eq(0), || when(elect(), || self.load_in_order()))
             }
-            None => when(elect(), || branch(warp.eq(1), || self.load_queries(drop), load_blocks)),
-            Some(_) => branch(warp.eq(1), || when(elect(), || self.load_queries(drop)), load_blocks),
+            None => when(elect(), || branch(warp.eq(1), || self.load_queries(|_| || {}), load_blocks)),
+            Some(_) => branch(warp.eq(1), || when(elect(), || self.load_queries(|_| || {})), load_blocks),
         }
     }
 

@@ -44,10 +44,13 @@ impl Queries {
     }
 
     fn fill(&self, slot: Vacant, unit: Unit, rows: Rows) {
+        let first_row = unit.first_row();
         slot.full.arrive_expecting(self.shape.bytes());
+        // Everything before this overlaps the previous kernel.
+        await_earlier_grids();
         let load = |parts: &Parts| {
             for (tiles, offset) in parts {
-                tiles.load(slot.data.plus(*offset), slot.full, rows, unit.first_row());
+                tiles.load(slot.data.plus(*offset), slot.full, rows, first_row);
             }
         };
         match (self.plain.is_empty(), self.packed.is_empty()) {
@@ -59,8 +62,8 @@ impl Queries {
 }
 
 impl Cta<'_> {
-    /// One thread's whole job. After each tile's queries, it runs `then` on one of the units.
-    pub(super) fn load_queries(&self, then: impl FnOnce(Unit)) {
+    /// One thread's whole job. `prepare` is given one of a tile's units, and returns what follows the tile's queries.
+    pub(super) fn load_queries<F: FnOnce()>(&self, prepare: impl FnOnce(Unit) -> F) {
         let Queries { ring, plain, packed, .. } = &self.q;
         let senders: Vec<_> = (0..self.tiling.consumers as i32).map(|index| ring.nth(var(index)).sender()).collect();
         plain.iter().chain(packed).for_each(|(tiles, _)| tiles.warm());
@@ -79,7 +82,7 @@ impl Cta<'_> {
                 }
             };
             let any = self.scheduler.unit(tile, 0);
-            await_earlier_grids();
+            let then = prepare(any);
             if self.tiling.q_slots == 1 && packed.is_empty() {
                 // The slot comes free only just before it is needed again.
                 each_unit(any.first_key(), &|_, unit, rows| {
@@ -92,7 +95,7 @@ impl Cta<'_> {
                 Some(_) => for_each(any.first_key(), any.tile_key_end(), SEGMENT_KEYS, fill),
                 None => fill(any.first_key()),
             }
-            then(any);
+            then();
         });
     }
 }
