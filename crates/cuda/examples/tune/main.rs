@@ -49,7 +49,6 @@ fn main() -> Result<()> {
         ["check"] => check(&Gpu::open(0)?, &cases),
         ["simulate"] => check(&Gpu::new(Arc::new(rapt_sim::Simulator::new(0).with_multiprocessors(24))), &cases),
         ["compile"] => prepare(&Gpu::open(0)?, &cases).map(drop),
-        ["device"] => Ok(println!("{:?}", Gpu::open(0)?.device().properties())),
         ["estimate"] => estimate(&cases),
         ["ptx", folder] => write_ptx(folder, &cases),
         _ => Err("the job must be time, cold, host, check, simulate, compile, estimate or ptx FOLDER".into()),

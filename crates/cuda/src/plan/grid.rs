@@ -81,26 +81,50 @@ pub fn packing_of(problem: &Problem, tiling: Tiling) -> u32 {
     )
 }
 
-fn tiles_per_stream(problem: &Problem, tiling: Tiling, packing: u32, queries: usize) -> usize {
-    let packing = packing::if_worthwhile(queries, problem.group(), packing);
-    packing::units(queries, problem.group(), packing).div_ceil(tiling.consumers as usize)
+/// How a stream's queries become tiles.
+#[derive(Clone, Copy)]
+struct Cutting {
+    group: usize,
+    packing: u32,
+    tile_units: usize,
 }
 
-/// The most tiles that a problem can have, whatever its lengths.
-pub fn most_tiles(problem: &Problem, tiling: Tiling) -> usize {
-    let (tokens, packing, tile_units) = (problem.query_slots(), packing_of(problem, tiling), tiling.consumers as usize);
-    let (tiles, units) = (|queries| tiles_per_stream(problem, tiling, packing, queries), most_units(problem) as usize);
-    if problem.queries.storage == Storage::Batched || units == 0 {
-        return units.min(problem.batch * problem.kv_heads() * tiles(tokens));
+impl Cutting {
+    fn of(problem: &Problem, tiling: Tiling) -> Self {
+        Self { group: problem.group(), packing: packing_of(problem, tiling), tile_units: tiling.consumers as usize }
     }
-    // A sequence has the tiles of one query, and at most `slope` for each further one. The pattern soon repeats.
-    let slopes = (1..=(2 * tile_units) << packing)
-        .map(|slabs| slabs * (UNIT_ROWS as usize >> packing))
-        .map(|more| (tiles(1 + more) - tiles(1)) as f64 / more as f64);
-    let (slope, sequences) = (slopes.fold(0.0, f64::max), tokens.min(problem.batch + 2));
-    let by_slope = sequences * tiles(1) + ((tokens - sequences) as f64 * slope).ceil() as usize;
-    let by_units = units / tile_units + (problem.batch + 2) * problem.kv_heads();
-    units.min(by_units).min(by_slope.saturating_mul(problem.kv_heads()))
+
+    fn tiles(self, queries: usize) -> usize {
+        let packing = packing::if_worthwhile(queries, self.group, self.packing);
+        packing::units(queries, self.group, packing).div_ceil(self.tile_units)
+    }
+
+    /// The most tiles that so many sequences can have, with so many queries between them.
+    fn most_tiles(self, sequences: usize, queries: usize) -> usize {
+        // A sequence has the tiles of one query, and at most `slope` for each further one. Short ones are tried, where
+        // a new slab starts. Longer ones have no more units than without packing, of which one slab is partial.
+        let (first, rows) = (self.tiles(1), UNIT_ROWS as usize);
+        let (slab, tried) = (rows >> self.packing, 2 * self.tile_units * rows);
+        let slopes = (slab..=tried).step_by(slab).map(|more| (self.tiles(1 + more) - first) as f64 / more as f64);
+        let slope =
+            slopes.fold((self.group * (tried + rows)) as f64 / (self.tile_units * rows * tried) as f64, f64::max);
+        let starts = if first as f64 > slope { sequences.min(queries) } else { 0 };
+        starts * first + ((queries - starts) as f64 * slope).ceil() as usize
+    }
+}
+
+/// The most tiles that a problem can have, whatever its lengths. Clusters rely on it: each computes only one.
+pub fn most_tiles(problem: &Problem, tiling: Tiling) -> usize {
+    let (cutting, units) = (Cutting::of(problem, tiling), most_units(problem) as usize);
+    if units == 0 {
+        return 0;
+    }
+    if problem.queries.storage == Storage::Batched {
+        return problem.batch * problem.kv_heads() * cutting.tiles(problem.query_slots());
+    }
+    // Two gaps count as sequences.
+    let by_units = units / cutting.tile_units + (problem.batch + 2) * problem.kv_heads();
+    units.min(by_units).min(problem.kv_heads() * cutting.most_tiles(problem.batch + 2, problem.query_slots()))
 }
 
 impl Grid {
@@ -109,7 +133,7 @@ impl Grid {
         if most_tiles == 0 {
             return Self::default();
         }
-        let tiles_per_stream = tiles_per_stream(problem, tiling, packing, typical_lengths(problem).0);
+        let tiles_per_stream = Cutting::of(problem, tiling).tiles(typical_lengths(problem).0);
         // Where two CTAs fit on a multiprocessor, the second place is for the next call.
         let places = device.multiprocessors as usize;
         let mut grid = Self {
@@ -193,4 +217,24 @@ impl Pieces {
 pub fn long_sequence(problem: &Problem) -> i32 {
     let (_, keys) = typical_lengths(problem);
     (if problem.keys.storage == Storage::Batched { keys / 2 } else { (2 * keys).min(Problem::MAX_AXIS) }) as i32
+}
+
+#[test]
+fn no_batch_has_more_tiles_than_the_bound() {
+    for (group, tile_units) in
+        [1, 2, 3, 6, 7, 8, 16, 64, 71, 128].into_iter().flat_map(|g| (1..=4).map(move |u| (g, u)))
+    {
+        let cutting = Cutting { group, packing: packing::best(1, group, Tiling::ANY_PACKING), tile_units };
+        for (queries, [long, single, empty]) in
+            (1..1000).zip([[1, 0, 0], [9, 0, 9], [1, 30, 0], [3, 3, 3]].into_iter().cycle())
+        {
+            for queries in queries..queries + 4 {
+                let tiles = long * cutting.tiles(queries) + single * cutting.tiles(1);
+                assert!(
+                    tiles <= cutting.most_tiles(long + single + empty, long * queries + single),
+                    "{group}, {queries}"
+                );
+            }
+        }
+    }
 }
