@@ -123,7 +123,7 @@ impl Inputs {
 /// The command runs the forward pass, without dropout.
 fn is_read(operand: Operand) -> bool {
     let is_foreign = operand.primal().is_some() || operand == Operand::Seed || operand.is_only_for_append();
-    !is_foreign && !Pass::Forward.outputs().contains(&operand)
+    !is_foreign && !Operand::TABLES.contains(&operand) && !Pass::Forward.outputs().contains(&operand)
 }
 
 impl Destination {

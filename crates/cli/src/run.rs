@@ -16,8 +16,8 @@ const TIMING: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Holds q, k and v, and may hold qv, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start,
-    /// page_table and page_indptr
+    /// Holds q, k and v, and may hold qv, mask, bias, alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k, seqused_q,
+    /// seqused_k, k_start, page_table and page_indptr
     file: PathBuf,
     /// Hide the keys past each sequence's diagonal
     #[arg(long)]
@@ -25,6 +25,15 @@ pub struct Arguments {
     /// Where the diagonal lies: bottom-right or top-left
     #[arg(long, default_value = "bottom-right")]
     align: Align,
+    /// How many keys before the diagonal are visible, and how many past it; leave a side empty for all
+    #[arg(long, value_name = "LEFT,RIGHT", value_parser = window, allow_hyphen_values = true)]
+    window: Option<(Option<usize>, Option<usize>)>,
+    /// Cut the keys into chunks of this size, and hide all but the one that holds the diagonal
+    #[arg(long, value_name = "SIZE")]
+    chunk: Option<usize>,
+    /// Turn each scaled score into CAP·tanh(score / CAP)
+    #[arg(long, value_name = "CAP", allow_hyphen_values = true)]
+    softcap: Option<f64>,
     /// The order of the axes: bshd or bhsd
     #[arg(long, default_value = "bshd")]
     layout: Layout,
@@ -70,9 +79,17 @@ impl FromStr for Choice {
     }
 }
 
+fn window(text: &str) -> Result<(Option<usize>, Option<usize>)> {
+    let side = |text: &str| if text.trim().is_empty() { Some(None) } else { text.trim().parse().ok().map(Some) };
+    let sides = text.split_once(',').and_then(|(left, right)| side(left).zip(side(right)));
+    sides.context(r#"it must be two counts of keys, such as "128,0", or "128," for no limit on one side"#)
+}
+
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { causal, align, layout, scale, batch_invariant, ref file, .. } = *arguments;
-    let options = Options { layout, scale, causal, align, batch_invariant, ..Options::default() };
+    let Arguments { causal, align, layout, scale, chunk, softcap, batch_invariant, ref file, .. } = *arguments;
+    let window = arguments.window.unwrap_or_default();
+    let options =
+        Options { layout, scale, causal, align, window, chunk, softcap, batch_invariant, ..Options::default() };
     let inputs = Inputs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
     let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
     let destination = match &arguments.output {

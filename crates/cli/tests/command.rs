@@ -107,6 +107,21 @@ fn flags_change_the_result() {
 }
 
 #[test]
+fn variants_change_the_result() {
+    let folder = Folder::with(&[Q, K, V]);
+    assert_eq!(folder.result("--window 0,", "out"), [4.0, 6.0]);
+    assert_eq!(folder.result("--window ,0", "out"), [2.0, 4.0]);
+    assert_eq!(folder.result("--chunk 1", "out"), [2.0, 6.0]);
+    folder.fail("run in --window -1,0", "it must be two counts of keys");
+    folder.fail("run in --softcap 0", "softcap is 0");
+
+    let one_query = Folder::with(&[("q", Dtype::F32, &[1, 1, 1, 1], &[1.0]), K, V]);
+    assert_eq!(one_query.result("--scale 1e3 --softcap 1", "out"), [4.0]);
+    assert_eq!(Folder::with(&[Q, K, V, ("alibi_slopes", Dtype::F32, &[1], &[1e3])]).result("", "out"), [2.0, 6.0]);
+    assert_eq!(Folder::with(&[Q, K, V, ("sinks", Dtype::F32, &[1], &[0.0])]).result("--chunk 1", "out"), [1.0, 3.0]);
+}
+
+#[test]
 fn optional_tensors_are_found_by_name() {
     assert_eq!(Folder::with(&[Q, K, V, ("Mask", Dtype::BOOL, &[2], &[0.0, 1.0])]).result("", "out"), [6.0, 6.0]);
     assert_eq!(Folder::with(&[Q, K, V, ("seqused-k", Dtype::I32, &[1], &[1.0])]).result("", "out"), [2.0, 2.0]);

@@ -109,7 +109,8 @@ impl Problem {
         let pairs = |b| {
             let len = |sequences, side| lengths.span(sequences, side, b).map_or(0, |span| span.len);
             let (queries, keys) = (len(&self.queries, Q), len(&self.keys, K));
-            (0..queries).map(|query| self.visibility.key_end(query, queries, keys)).sum::<i64>() as f64
+            let seen = (0..queries).map(|query| self.visibility.keys_of(self.band, query, queries, keys));
+            seen.map(|keys| keys.end - keys.start).sum::<i64>() as f64
         };
         let count = |operands: &[Operand]| operands.iter().filter(|&&operand| self.has(operand)).count();
         let (qk_products, v_products) = match self.pass {

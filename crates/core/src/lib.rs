@@ -3,6 +3,7 @@
 
 mod accuracy;
 mod append;
+mod band;
 mod dropout;
 mod error;
 mod fault;
@@ -21,6 +22,7 @@ mod validate;
 
 pub use accuracy::Accuracy;
 pub use append::{AppendProblem, Arrival, Growth, NewToken, Pairing};
+pub use band::Band;
 pub use dropout::{Draws, Dropout, Word};
 pub use error::{Error, Result};
 pub use fault::Fault;
@@ -29,7 +31,9 @@ pub use operand::{Addresses, Operand, Operands};
 pub use options::{Layout, Options};
 pub use problem::{Pass, Problem};
 pub use real::Real;
-pub use score::{ScoreOp, ScoreProgram};
+pub use score::{
+    Binary, Coordinate, Derivative, Expr, Function, Functions, Kind, Lookup, Place, ScoreOp, ScoreProgram, Term, Unary,
+};
 pub use sequence::{Align, Capacity, Entry, Integer, Sequences, Span, Storage, Visibility};
 pub use spec::TensorSpec;
 pub use tensor::{DType, View};

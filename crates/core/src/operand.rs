@@ -56,7 +56,8 @@ operands! {
     /// A key's weight is `exp((s − reference)·c − log_sum)`. Where [`Problem::folds_scale`](crate::Problem::folds_scale)
     /// holds, `s` is `q·k` and `c` the scale; otherwise `s` is the final score and `c` is 1. The reference is any finite
     /// value that keeps this accurate. A row that sees no key has a `log_sum` of −∞. The LSE is their rounded sum,
-    /// `reference·c + log_sum`, which loses the weights of large scores.
+    /// `reference·c + log_sum`, which loses the weights of large scores. Both count a sink, but a row that sees
+    /// no key has the sink as its LSE.
     Stats = "stats",
     /// The gradient with respect to the result.
     DOut = "dout",
@@ -78,6 +79,28 @@ operands! {
     PageIndptr = "page_indptr",
     /// One 64-bit integer, in which a GPU notes a [`Fault`](crate::Fault). A sound call leaves it as it is.
     Status = "status",
+    /// How much each head's score falls for each key between it and the diagonal.
+    AlibiSlopes = "alibi_slopes",
+    /// One unscaled logit for each query head, which joins the softmax's denominator and has no value.
+    Sinks = "sinks",
+    /// The gradient with respect to the sinks.
+    DSinks = "dsinks",
+    /// A tensor that `score_mod` or `mask_mod` reads.
+    Table0 = "table0",
+    /// A second.
+    Table1 = "table1",
+    /// A third.
+    Table2 = "table2",
+    /// A fourth.
+    Table3 = "table3",
+    /// The gradient with respect to table 0.
+    DTable0 = "dtable0",
+    /// The gradient with respect to table 1.
+    DTable1 = "dtable1",
+    /// The gradient with respect to table 2.
+    DTable2 = "dtable2",
+    /// The gradient with respect to table 3.
+    DTable3 = "dtable3",
     /// Keys to append to k.
     KNew = "k_new",
     /// Values to append to v.
@@ -93,6 +116,14 @@ operands! {
 }
 
 impl Operand {
+    /// The tensors that functions may read.
+    pub const TABLES: [Self; 4] = [Self::Table0, Self::Table1, Self::Table2, Self::Table3];
+
+    /// The gradient with respect to this operand, if there can be one.
+    pub fn gradient(self) -> Option<Self> {
+        Self::ALL.into_iter().find(|operand| operand.primal() == Some(self))
+    }
+
     /// Whether attention has no such operand, and appending does.
     pub fn is_only_for_append(self) -> bool {
         matches!(self, Self::KNew | Self::VNew | Self::Slots | Self::Cos | Self::Sin | Self::Positions)
@@ -107,6 +138,11 @@ impl Operand {
             Self::DK => Some(Self::K),
             Self::DV => Some(Self::V),
             Self::DBias => Some(Self::Bias),
+            Self::DSinks => Some(Self::Sinks),
+            Self::DTable0 => Some(Self::Table0),
+            Self::DTable1 => Some(Self::Table1),
+            Self::DTable2 => Some(Self::Table2),
+            Self::DTable3 => Some(Self::Table3),
             _ => None,
         }
     }

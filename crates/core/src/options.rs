@@ -29,6 +29,12 @@ pub struct Options {
     pub causal: bool,
     /// Where the diagonal lies.
     pub align: Align,
+    /// How many keys before the diagonal are visible, and how many past it; all if absent.
+    pub window: (Option<usize>, Option<usize>),
+    /// The size of the chunks that keys are cut into. A query sees only the chunk that holds its diagonal.
+    pub chunk: Option<usize>,
+    /// The `cap` that turns each scaled score into `cap·tanh(score / cap)`.
+    pub softcap: Option<f64>,
     /// The probability that a weight is dropped. Anything but zero needs [`Operand::Seed`].
     pub dropout: f64,
     /// Whether gradients must have the same bits in every run. Forward's results always do.

@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use crate::{Capacity, DType, Dropout, Operand, Operands, ScoreProgram, Sequences, View, Visibility};
+use crate::{Band, Capacity, DType, Dropout, Functions, Operand, Operands, ScoreProgram, Sequences, View, Visibility};
 
 /// Which way a call goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pass {
     /// Computes out and, if the call has them, lse and stats.
     Forward,
-    /// Computes whichever of dq, dk, dv and dbias the call has, from dout and, if given, dlse.
+    /// Computes whichever of dq, dk, dv, dbias, dsinks and the tables' gradients the call has, from dout and, if given, dlse.
     ///
     /// It reads forward's out, and its stats or, without those, its lse. Rows that see no key, slots in no sequence and
     /// bias entries that no score uses get gradient 0. Key slots that sequences share get the sum of their gradients.
@@ -24,9 +24,10 @@ impl Pass {
 
     /// The operands that the pass writes, where a call has them.
     pub fn outputs(self) -> &'static [Operand] {
+        use Operand::*;
         match self {
-            Self::Forward => &[Operand::Out, Operand::Lse, Operand::Stats, Operand::Status],
-            Self::Backward => &[Operand::DQ, Operand::DK, Operand::DV, Operand::DBias],
+            Self::Forward => &[Out, Lse, Stats, Status],
+            Self::Backward => &[DQ, DK, DV, DBias, DSinks, DTable0, DTable1, DTable2, DTable3],
         }
     }
 }
@@ -49,10 +50,18 @@ pub struct Problem {
     pub keys: Sequences,
     /// Which keys each query sees.
     pub visibility: Visibility,
+    /// How far from the diagonal it sees them.
+    pub band: Band<i64>,
     /// What `q·k` is multiplied by.
     pub scale: f64,
     /// What then happens to each score.
     pub score: ScoreProgram,
+    /// The numbers that `score` reads. Its integers are exact.
+    pub scalars: Vec<f64>,
+    /// The cap that is part of `score`.
+    pub softcap: Option<f64>,
+    /// The closures that are part of it.
+    pub functions: Functions,
     /// What happens to the softmax's weights; absent if none is ever dropped. It implies a seed.
     pub dropout: Option<Dropout>,
     /// Whether gradients must have the same bits in every run.
@@ -76,6 +85,19 @@ impl Problem {
     /// means. The scale then keeps the order of scores, and −∞.
     pub fn folds_scale(&self) -> bool {
         self.score.is_identity() && (1e-30..1e30).contains(&self.scale)
+    }
+
+    /// The names of the options in use that go beyond causality, a mask and a bias.
+    pub fn variants(&self) -> impl Iterator<Item = &'static str> {
+        let options = [
+            (self.band.has_window(), "window"),
+            (self.band.chunk.is_some(), "chunk"),
+            (self.softcap.is_some(), "softcap"),
+            (self.has(Operand::AlibiSlopes), "alibi_slopes"),
+            (self.has(Operand::Sinks), "sinks"),
+        ];
+        let options = options.into_iter().filter_map(|(is_used, name)| is_used.then_some(name));
+        options.chain(self.functions.iter().map(|(name, _)| name))
     }
 
     /// The type of q, k and v.
@@ -134,6 +156,7 @@ impl fmt::Display for Problem {
         }
         write!(f, ", {} query heads on {} key heads", self.heads(), self.kv_heads())?;
         write!(f, ", D={}, Dv={}", self.qk_width(), self.v_width())?;
+        self.variants().try_for_each(|name| write!(f, ", {name}"))?;
         let traits = [
             (self.visibility.causal, "causal"),
             (self.has(Operand::Qv), "with qv"),

@@ -10,6 +10,8 @@ pub trait Integer: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output =
     fn constant(value: i32) -> Self;
     /// The nearest value from `low` to `high`.
     fn clamped(self, low: Self, high: Self) -> Self;
+    /// The quotient of a value that is not negative by one that is positive, rounded down.
+    fn quotient(self, divisor: Self) -> Self;
 }
 
 impl Integer for i64 {
@@ -19,6 +21,10 @@ impl Integer for i64 {
 
     fn clamped(self, low: Self, high: Self) -> Self {
         self.clamp(low, high)
+    }
+
+    fn quotient(self, divisor: Self) -> Self {
+        self / divisor
     }
 }
 

@@ -72,6 +72,8 @@ impl fmt::Display for DType {
 /// | lse | `[B, Hq, tokens, 1]`; likewise |
 /// | stats | `[B, Hq, tokens, 2]`; likewise |
 /// | mask, bias | `[B or 1, Hq or 1, Sq or 1, Sk or 1]` |
+/// | alibi_slopes, sinks | `[B or 1, Hq, 1, 1]` |
+/// | a table | its own, after axes of size 1 |
 /// | lengths and boundaries | `[1, 1, 1, entries]` |
 /// | seed, status | `[1, 1, 1, 1]` |
 /// | a gradient | that of its [`primal`](crate::Operand::primal) |

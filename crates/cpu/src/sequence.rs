@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rapt_core::{Operand, Operands, Problem, Result, Sequences, Visibility, ensure};
+use rapt_core::{Band, Operand, Operands, Problem, Result, Sequences, Visibility, ensure};
 
 use crate::tensor::Tensor;
 
@@ -18,13 +18,23 @@ pub(crate) struct Sequence {
     /// The slots of its keys.
     pub keys: Range<usize>,
     visibility: Visibility,
+    band: Band<i64>,
 }
 
 impl Sequence {
-    /// One past the last key that `query` sees.
+    /// The keys that `query` sees by position.
     #[inline(always)]
-    pub fn key_end(&self, query: usize) -> usize {
-        self.visibility.key_end(query as i64, self.queries.len() as i64, self.keys.len() as i64) as usize
+    pub fn keys_of(&self, query: usize) -> Range<usize> {
+        let keys = self.visibility.keys_of(self.band, query as i64, self.queries.len() as i64, self.keys.len() as i64);
+        keys.start as usize..keys.end as usize
+    }
+
+    /// A bound on how many keys one query sees.
+    pub fn breadth(&self) -> usize {
+        let Band { left, right, chunk } = self.band;
+        let window =
+            left.zip(if self.visibility.causal { Some(0) } else { right }).map(|(left, right)| left + right + 1);
+        [window, chunk].into_iter().flatten().fold(self.keys.len(), |most, limit| most.min(limit as usize))
     }
 
     /// Its slots in q or in k.
@@ -59,6 +69,7 @@ pub(crate) fn locate(
         queries: slots(&problem.queries, index, Operand::Q),
         keys: slots(&problem.keys, index, Operand::K),
         visibility: problem.visibility,
+        band: problem.band,
     };
     let mut sequences: Vec<_> =
         (0..problem.batch).map(sequence).filter(|sequence| !sequence.queries.is_empty()).collect();
@@ -110,8 +121,8 @@ pub(crate) fn runs(
 /// Roughly how many multiply-adds the forward pass of these sequences takes.
 pub(crate) fn work(problem: &Problem, sequences: &[Sequence]) -> usize {
     let per_pair = problem.kv_heads() * (problem.qk_width() + problem.v_width());
-    sequences.iter().fold(0, |work, Sequence { queries, keys, .. }| {
-        let per_key = per_pair.saturating_mul(problem.group() * queries.len() + PACKING_ROWS);
-        work.saturating_add(per_key.saturating_mul(keys.len()))
+    sequences.iter().fold(0, |work, sequence| {
+        let per_key = per_pair.saturating_mul(problem.group() * sequence.queries.len() + PACKING_ROWS);
+        work.saturating_add(per_key.saturating_mul(sequence.breadth()))
     })
 }

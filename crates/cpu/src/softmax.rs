@@ -7,6 +7,7 @@ use pulp::Simd;
 
 use crate::grid::Grid;
 use crate::isa::{Isa, MAX_LANES, Vector, lanes, lanes_mut};
+use crate::score::saturate;
 
 /// What a row has gathered from the keys so far.
 #[derive(Clone, Copy)]
@@ -22,6 +23,17 @@ pub(crate) struct Normaliser<V> {
 unsafe impl<V: Pod> Pod for Normaliser<V> {}
 // SAFETY: as above.
 unsafe impl<V: Pod> Zeroable for Normaliser<V> {}
+
+/// What a row that has seen all its keys reports.
+pub(crate) struct Summary {
+    /// What its weighted values are divided by; zero if it saw no key.
+    pub total: f32,
+    /// The score that [`Self::log_sum`] counts from.
+    pub reference: f32,
+    /// The natural logarithm of the denominator, less the scaled reference; −∞ if it saw no key.
+    pub log_sum: f32,
+    pub lse: f32,
+}
 
 /// The softmax of `scale · score`, for a positive scale.
 #[derive(Clone, Copy)]
@@ -127,25 +139,39 @@ impl<I: Isa> Softmax<I> {
         carries
     }
 
-    /// The sum of the row's weights, which is zero only if it saw no key.
+    /// Ends a row, adding its sink to the denominator. `with_logs` is whether more than the total is needed.
     #[inline(always)]
-    pub fn total(self, row: &Normaliser<Vector<I>>) -> f32 {
-        self.isa.simd().reduce_sum_f32s(row.sum)
+    pub fn finish(self, row: &Normaliser<Vector<I>>, sink: Option<f32>, with_logs: bool) -> Summary {
+        let (max, total) = (lanes::<f32>(&row.max)[0], self.isa.simd().reduce_sum_f32s(row.sum));
+        if total == 0.0 {
+            return Summary {
+                total,
+                reference: 0.0,
+                log_sum: f32::NEG_INFINITY,
+                lse: sink.unwrap_or(f32::NEG_INFINITY),
+            };
+        }
+        let log_total = if with_logs || sink.is_some() { f64::from(total).ln() } else { 0.0 };
+        let scaled = |score: f32| f64::from(score) * self.scale;
+        let (total, reference, log_sum) = match sink.map(f64::from) {
+            None => (total, max, log_total),
+            Some(sink) => {
+                // Counting from a sink that outweighs the keys keeps the log-sum small, and so exact.
+                let reference = max.max(saturate(sink / self.scale));
+                let (of_keys, of_sink) = (scaled(max) - scaled(reference) + log_total, sink - scaled(reference));
+                let log_sum = of_keys.max(of_sink) + (-(of_keys - of_sink).abs()).exp().ln_1p();
+                ((f64::from(total) + (sink - scaled(max)).exp()) as f32, reference, log_sum)
+            }
+        };
+        Summary { total, reference, log_sum: log_sum as f32, lse: (scaled(reference) + log_sum) as f32 }
     }
 
-    #[inline(always)]
-    pub fn lse(self, row: &Normaliser<Vector<I>>) -> f32 {
-        (f64::from(lanes::<f32>(&row.max)[0]) * self.scale + f64::from(self.total(row)).ln()) as f32
+    /// The weight of a sink, from its row's reference and log-sum.
+    pub fn recall_sink(self, sink: f32, [reference, log_sum]: [f32; 2]) -> f64 {
+        (f64::from(sink) - f64::from(reference) * self.scale - f64::from(log_sum)).exp().clamp(0.0, 1.0)
     }
 
-    /// The row's reference and log-sum.
-    #[inline(always)]
-    pub fn stats(self, row: &Normaliser<Vector<I>>) -> [f32; 2] {
-        let total = self.total(row);
-        [if total == 0.0 { 0.0 } else { lanes(&row.max)[0] }, f64::from(total).ln() as f32]
-    }
-
-    /// The weights of `scores`, from their row's [`Self::stats`].
+    /// The weights of `scores`, from their row's reference and log-sum.
     #[inline(always)]
     pub fn recall(self, scores: Vector<I>, [reference, log_sum]: [f32; 2]) -> Vector<I> {
         let (isa, simd, zero) = (self.isa, self.isa.simd(), Vector::<I>::zeroed());
@@ -171,7 +197,7 @@ impl<I: Isa> Softmax<I> {
 
 /// `2^(x·rate)` for `x·rate ≤ 0`. It is exactly 1 at 0, keeps NaN, and gives 0 in place of slow subnormal results.
 #[inline(always)]
-fn exp2<I: Isa>(isa: I, x: Vector<I>, rate: Vector<I>) -> Vector<I> {
+pub(crate) fn exp2<I: Isa>(isa: I, x: Vector<I>, rate: Vector<I>) -> Vector<I> {
     /// Adding this rounds to an integer, and leaves that integer's biased exponent in the lowest bits.
     const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
     const LOWEST_EXPONENT: f32 = -125.0;

@@ -6,8 +6,12 @@ use bytemuck::Pod;
 use rapt_core::{Operand, Operands, Problem};
 
 use crate::grid::Grid;
+use crate::isa::MAX_LANES;
 use crate::sequence::Sequence;
 use crate::tensor::{Matrix, Tensor};
+
+/// Leading keys are skipped in multiples of this, so that each key keeps its lane and its partner in every sum.
+const KEY_STEP: usize = 2 * MAX_LANES;
 
 /// How much a kernel takes at a time.
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +59,11 @@ impl<'a> Tile<'a> {
         Self { sequence, kv_head, heads: kv_head * group..(kv_head + 1) * group, rows }
     }
 
+    /// Rows of one query head, where `group` of them share a key head.
+    pub fn of_head(sequence: &'a Sequence, head: usize, group: usize, rows: Range<usize>) -> Self {
+        Self { sequence, kv_head: head / group, heads: head..head + 1, rows }
+    }
+
     /// Rows count from the tile's first, here and below.
     #[inline(always)]
     pub fn position(&self, row: usize) -> Position {
@@ -82,16 +91,20 @@ impl<'a> Tile<'a> {
         [self.sequence.index, head, self.sequence.queries.start + query]
     }
 
-    /// One past the last key that any row sees.
+    /// The keys of `block` that any of `rows` sees by position, from a multiple of [`KEY_STEP`] on, as `block` starts.
     #[inline(always)]
-    pub fn key_end(&self) -> usize {
-        self.sequence.key_end(self.position(self.rows.len() - 1).query)
+    pub fn keys(&self, rows: Range<usize>, block: &Range<usize>) -> Range<usize> {
+        let [first, last] = [rows.start, rows.end - 1].map(|row| self.sequence.keys_of(self.position(row).query));
+        let (start, end) = (first.start.max(block.start), last.end.min(block.end));
+        if start < end { start - start % KEY_STEP..end } else { 0..0 }
     }
 
-    /// How many of the keys in `block` a row sees.
+    /// Which of `keys` a row sees by position, counted from their first.
     #[inline(always)]
-    pub fn visible(&self, position: Position, block: &Range<usize>) -> usize {
-        self.sequence.key_end(position.query).min(block.end).saturating_sub(block.start)
+    pub fn visible(&self, position: Position, keys: &Range<usize>) -> Range<usize> {
+        let (seen, within) =
+            (self.sequence.keys_of(position.query), |key: usize| key.min(keys.end).saturating_sub(keys.start));
+        within(seen.start)..within(seen.end)
     }
 
     /// The rows of k and of v that hold the keys in `block`, which is not empty. They are listed in `lists`.
@@ -115,6 +128,12 @@ impl<'a> Tile<'a> {
             Matrix::new(tensors[operand], self.kv_head, block.len(), runs.clone(), bytemuck::cast_slice_mut(list))
         })
     }
+}
+
+/// `keys`, cut at the multiples of `size`. Fixed cuts make a row's sums the same in any tile.
+#[inline(always)]
+pub(crate) fn blocks(keys: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    (keys.start / size..keys.end.div_ceil(size)).map(move |n| keys.start.max(n * size)..keys.end.min((n + 1) * size))
 }
 
 /// `range` in consecutive pieces of `size`, of which the last may be shorter.

@@ -11,8 +11,11 @@ const SIZES: Sizes = Sizes { batch: 1, heads: [2, 1], tokens: [61, 300], widths:
 
 #[test]
 fn random_calls_keep_to_the_accuracy_rule() {
-    for seed in 0..40 {
+    for seed in 0..60 {
         let mut call = Call::random(seed);
+        if seed >= 40 {
+            call.vary();
+        }
         let dropout = pick(&mut call.rng, &[0.0, 0.0, 0.1, 0.5]);
         call.drop_out(dropout);
         let mut gradients = vec![DQ, DK, DV, DBias];

@@ -38,7 +38,7 @@ pub fn options(options: &Bound<PyTuple>) -> PyResult<Options> {
         dropout: optional_number("dropout", &dropout)?.unwrap_or(0.0),
         deterministic: flag("deterministic", &deterministic)?,
         batch_invariant: flag("batch_invariant", &batch_invariant)?,
-        v_in_k: false,
+        ..Options::default()
     })
 }
 

@@ -40,8 +40,8 @@ pub use half::{bf16, f16};
 pub use merge::{Merge, MergePlan};
 pub use plan::Plan;
 pub use rapt_core::{
-    Accuracy, Addresses, Align, DType, Error, Fault, Layout, Operand, Operands, Options, Pairing, Pass, Problem,
-    Result, TensorSpec,
+    Accuracy, Addresses, Align, DType, Error, Expr, Fault, Layout, Operand, Operands, Options, Pairing, Pass, Place,
+    Problem, Result, TensorSpec, Term,
 };
 pub use rapt_cuda::{Gpu, Stream, driver_version};
 pub use staging::Staged;

@@ -1,9 +1,11 @@
 //! The gradients.
 
+use std::collections::BTreeMap;
+
 use super::forward::average;
-use super::inputs::{Head, Inputs, Weight};
+use super::inputs::{Inputs, Row, Weight};
 use super::precision::Precision;
-use crate::Operand::{DBias, DK, DLse, DOut, DQ, DV};
+use crate::Operand::{DBias, DK, DLse, DOut, DQ, DSinks, DV};
 use crate::{Addresses, DType, Operand, Operands, Pass, Problem};
 
 /// An entry for each gradient that a problem asks for, contiguous along its view's axes.
@@ -28,27 +30,40 @@ pub unsafe fn backward(problem: &Problem, addresses: &Addresses, rounding: Optio
         let incoming = |operand| inputs.rows(operand, head.sequence, head.index, head.query_slots.clone());
         let dlse = problem.has(DLse).then(|| incoming(DLse));
         for (i, dout) in incoming(DOut).iter().enumerate() {
-            let (weights, _) = inputs.weights(&head, i, precision);
+            let Row { weights, sink, .. } = inputs.row(&head, i, precision);
             let dweight =
                 |weight: &Weight| precision.round(precision.dot(dout, &head.values[weight.key]) * weight.gain);
             let dweights: Vec<_> = weights.iter().map(dweight).collect();
             let mean = precision.of_sums().sum(weights.iter().zip(&dweights).map(|(weight, d)| weight.softmax * d));
             let dlse = dlse.as_ref().map_or(0.0, |rows| rows[i][0]);
-
-            for (&Weight { key, softmax, gain }, dweight) in weights.iter().zip(dweights) {
+            let dlogit = |softmax: f64, dweight: f64| {
                 let through_softmax = precision.round(softmax * precision.of_sums().round(dweight - mean));
-                let dscore = precision.round(through_softmax + precision.round(softmax * dlse));
-                let dproduct = precision.round(dscore * problem.scale);
+                precision.round(through_softmax + precision.round(softmax * dlse))
+            };
+
+            precision.accumulate(sums.element(DSinks, [0, head.index, 0, 0]), dlogit(sink, 0.0), &[1.0]);
+            for (&Weight { key, softmax, gain, ref score }, dweight) in weights.iter().zip(dweights) {
+                let dscore = dlogit(softmax, dweight);
+                let dproduct = precision.round(precision.round(dscore * score.slope) * problem.scale);
                 precision.accumulate(sums.row(DQ, head.first_query_row + i), dproduct, &head.keys[key]);
                 precision.accumulate(sums.row(DK, head.first_key_row + key), dproduct, &head.queries[i]);
                 precision.accumulate(sums.row(DV, head.first_key_row + key), precision.round(softmax * gain), dout);
-                precision.accumulate(sums.bias(&head, i, key), dscore, &[1.0]);
+                precision.accumulate(
+                    sums.element(DBias, [head.sequence, head.index, i, key]),
+                    dscore,
+                    &[score.bias_slope],
+                );
+                for &(table, index, partial) in &score.elements {
+                    precision.accumulate(sums.element(gradient_of(table), index), dscore, &[partial]);
+                }
             }
         }
     }
-    // The gradient of a wider bias is rounded to that bias's type.
-    sums.finish(|operand, sum| match operand {
-        DBias if rounding.is_some() => Precision(problem.views[Operand::Bias].dtype).round(sum),
+    sums.finish(|operand, sum| match operand.primal() {
+        // These may be wider than the inputs, and their gradients are rounded to their own types.
+        Some(primal) if rounding.is_some() && !matches!(operand, DQ | DK | DV) => {
+            Precision(problem.views[primal].dtype).round(sum)
+        }
         _ => precision.round(sum),
     })
 }
@@ -77,22 +92,35 @@ pub unsafe fn inherited_error(problem: &Problem, addresses: &Addresses) -> Gradi
     let mut squares = Sums::new(problem);
     for head in inputs.heads() {
         for (i, dout) in inputs.rows(DOut, head.sequence, head.index, head.query_slots.clone()).iter().enumerate() {
-            let (weights, _) = inputs.weights(&head, i, exact);
+            let Row { weights, sink, .. } = inputs.row(&head, i, exact);
             let (mut out, mut mean_key) = (vec![0.0; problem.v_width()], vec![0.0; problem.qk_width()]);
             average(&head, &weights, &mut out, exact);
             let variance = relative.powi(2) * exact.dot(&squared(dout), &squared(&out));
             let (scaled, query) = (variance * problem.scale.powi(2), squared(&head.queries[i]));
-            for &Weight { key, softmax, .. } in &weights {
-                exact.accumulate(&mut mean_key, softmax, &head.keys[key]);
-                exact.accumulate(squares.row(DK, head.first_key_row + key), scaled * softmax * softmax, &query);
+            let mut shares = BTreeMap::new();
+            for &Weight { key, softmax, ref score, .. } in &weights {
+                let weight = softmax * score.slope;
+                exact.accumulate(&mut mean_key, weight, &head.keys[key]);
+                exact.accumulate(squares.row(DK, head.first_key_row + key), scaled * weight * weight, &query);
                 // One row's errors share a sign, so along the keys they add up before they are squared.
-                let share = if spans_keys { softmax } else { softmax * softmax };
-                exact.accumulate(squares.bias(&head, i, key), variance, &[share]);
+                let share = score.bias_slope.powi(2) * if spans_keys { softmax } else { softmax * softmax };
+                exact.accumulate(squares.element(DBias, [head.sequence, head.index, i, key]), variance, &[share]);
+                for &(table, index, partial) in &score.elements {
+                    *shares.entry((table as usize, index)).or_insert(0.0) += (softmax * partial).abs();
+                }
             }
+            for ((table, index), share) in shares {
+                exact.accumulate(squares.element(gradient_of(Operand::ALL[table]), index), variance, &[share * share]);
+            }
+            exact.accumulate(squares.element(DSinks, [0, head.index, 0, 0]), variance, &[sink * sink]);
             exact.accumulate(squares.row(DQ, head.first_query_row + i), scaled, &squared(&mean_key));
         }
     }
     squares.finish(|_, square| square.sqrt())
+}
+
+fn gradient_of(table: Operand) -> Operand {
+    table.gradient().expect("every table has a gradient")
 }
 
 /// The gradients so far. Those that were not asked for have empty rows.
@@ -113,9 +141,10 @@ impl<'a> Sums<'a> {
         &mut gradient[row * width..][..width]
     }
 
-    fn bias(&mut self, head: &Head, i: usize, j: usize) -> &mut [f64] {
-        let Some(gradient) = self.gradients.get_mut(DBias) else { return &mut [] };
-        let axes = [head.sequence, head.index, i, j].into_iter().zip(self.problem.views[DBias].shape);
+    /// One element, which stands for every index along an axis of size 1.
+    fn element(&mut self, operand: Operand, index: [usize; 4]) -> &mut [f64] {
+        let Some(gradient) = self.gradients.get_mut(operand) else { return &mut [] };
+        let axes = index.into_iter().zip(self.problem.views[operand].shape);
         &mut gradient[axes.fold(0, |element, (index, size)| element * size + index.min(size - 1))..][..1]
     }
 

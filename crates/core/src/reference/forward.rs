@@ -1,6 +1,6 @@
 //! The output and the LSE.
 
-use super::inputs::{Head, Inputs, Weight};
+use super::inputs::{Head, Inputs, Row, Weight};
 use super::precision::Precision;
 use crate::{Addresses, DType, Operand, Problem};
 
@@ -31,7 +31,7 @@ pub unsafe fn forward(problem: &Problem, addresses: &Addresses, rounding: Option
 
     for head in inputs.heads() {
         for i in 0..head.queries.len() {
-            let (row, (weights, lse)) = (head.first_query_row + i, inputs.weights(&head, i, precision));
+            let (row, Row { weights, lse, .. }) = (head.first_query_row + i, inputs.row(&head, i, precision));
             output.lse[row] = lse;
             average(&head, &weights, &mut output.out[row * width..][..width], precision);
         }
@@ -41,7 +41,7 @@ pub unsafe fn forward(problem: &Problem, addresses: &Addresses, rounding: Option
 
 /// Adds the weighted values to a zeroed `out`.
 pub(super) fn average(head: &Head, weights: &[Weight], out: &mut [f64], precision: Precision) {
-    for Weight { key, softmax, gain } in weights {
+    for Weight { key, softmax, gain, .. } in weights {
         precision.accumulate(out, precision.round(softmax * gain), &head.values[*key]);
     }
     out.iter_mut().for_each(|sum| *sum = precision.round(*sum));

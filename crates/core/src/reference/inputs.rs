@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::precision::Precision;
-use crate::{Addresses, Align, DType, Draws, Operand, Problem, Sequences, Storage};
+use super::score::Score;
+use crate::{Addresses, Draws, Operand, Problem, Sequences, Storage};
 
 /// Dropout's 16-bit draw for the weight at (sequence, head, query, key).
 pub fn draw(seed: u64, index: [usize; 4]) -> u32 {
@@ -15,7 +16,7 @@ pub fn draw(seed: u64, index: [usize; 4]) -> u32 {
 
 /// The inputs of a call.
 pub struct Inputs<'a> {
-    problem: &'a Problem,
+    pub problem: &'a Problem,
     addresses: &'a Addresses,
 }
 
@@ -41,6 +42,15 @@ pub struct Weight {
     pub softmax: f64,
     /// What dropout multiplies that by.
     pub gain: f64,
+    pub score: Score,
+}
+
+/// One query's softmax.
+pub struct Row {
+    pub weights: Vec<Weight>,
+    /// The weight of the head's sink.
+    pub sink: f64,
+    pub lse: f64,
 }
 
 impl<'a> Inputs<'a> {
@@ -54,23 +64,31 @@ impl<'a> Inputs<'a> {
         (0..self.problem.batch).flat_map(move |b| (0..self.problem.heads()).map(move |h| self.head(b, h)))
     }
 
-    /// The weights of query `i`, and its LSE.
-    pub fn weights(&self, head: &Head, i: usize, precision: Precision) -> (Vec<Weight>, f64) {
+    /// The softmax of query `i`.
+    pub fn row(&self, head: &Head, i: usize, precision: Precision) -> Row {
         let (wide, at) = (precision.of_sums(), |j| [head.sequence, head.index, i, j]);
         let scored: Vec<_> = (0..head.keys.len())
-            .filter(|&j| self.sees(at(j), head.queries.len(), head.keys.len()))
-            .map(|j| (j, self.score(at(j), head, precision)))
-            .filter(|&(_, score)| score != f64::NEG_INFINITY)
+            .filter(|&j| self.sees(head, i, j, precision))
+            .map(|j| (j, self.score(head, i, j, precision)))
+            .filter(|(_, score)| score.value != f64::NEG_INFINITY)
             .collect();
-        let max = scored.iter().map(|&(_, score)| score).fold(f64::NEG_INFINITY, f64::max);
-        let exponentials: Vec<_> = scored.iter().map(|(_, score)| wide.round(wide.round(score - max).exp())).collect();
+        let sink = self.broadcast(Operand::Sinks, at(0)).filter(|&sink| sink != f64::NEG_INFINITY);
+        let logits = || scored.iter().map(|(_, score)| score.value).chain(sink.map(|sink| wide.narrow(sink)));
+        let max = logits().fold(f64::NEG_INFINITY, f64::max);
+        let exponentials: Vec<_> = logits().map(|logit| wide.round(wide.round(logit - max).exp())).collect();
         let total = wide.sum(exponentials.iter().copied());
-        let weight = |(&(key, _), exponential)| Weight {
+        let softmax = |exponential: &f64| precision.round(exponential / total);
+        let weight = |((key, score), exponential)| Weight {
             key,
-            softmax: precision.round(exponential / total),
+            softmax: softmax(exponential),
             gain: self.gain(at(key)),
+            score,
         };
-        (scored.iter().zip(exponentials).map(weight).collect(), wide.round(max + total.ln()))
+        Row {
+            sink: exponentials.get(scored.len()).map_or(0.0, softmax),
+            weights: scored.into_iter().zip(&exponentials).map(weight).collect(),
+            lse: wide.round(max + total.ln()),
+        }
     }
 
     fn head(&self, b: usize, h: usize) -> Head {
@@ -120,32 +138,6 @@ impl<'a> Inputs<'a> {
         start..end
     }
 
-    /// Whether query `i` attends to key `j`, in a sequence of these lengths.
-    fn sees(&self, index @ [_, _, i, j]: [usize; 4], queries: usize, keys: usize) -> bool {
-        let is_later = match self.problem.visibility.align {
-            Align::TopLeft => j > i,
-            Align::BottomRight => keys - j < queries - i,
-        };
-        let is_hidden = self.problem.visibility.causal && is_later;
-        !is_hidden && self.broadcast(Operand::Mask, index) != Some(0.0)
-    }
-
-    fn score(&self, index @ [_, _, i, j]: [usize; 4], head: &Head, precision: Precision) -> f64 {
-        let (query, key) = (&head.queries[i], &head.keys[j]);
-        let product = match &head.latent_queries {
-            Some(latent) => precision.dot(&[&query[..], &latent[i]].concat(), &[&key[..], &head.values[j]].concat()),
-            None => precision.dot(query, key),
-        };
-        let scaled = precision.round(product * self.problem.scale);
-        let Some(bias) = self.broadcast(Operand::Bias, index) else { return scaled };
-        if self.problem.views[Operand::Bias].dtype == precision.0 || precision.0 == DType::F64 {
-            return precision.round(scaled + bias);
-        }
-        // A bias of another type promotes the sum to float32, and stays finite if it was.
-        let bias = if bias.is_finite() { bias.clamp(f32::MIN.into(), f32::MAX.into()) } else { bias };
-        precision.of_sums().round(scaled + bias)
-    }
-
     pub fn rows(&self, operand: Operand, b: usize, head: usize, slots: Range<usize>) -> Vec<Vec<f64>> {
         let [entries, _, _, width] = self.problem.views[operand].shape;
         let entry = if entries == 1 { 0 } else { b };
@@ -164,13 +156,13 @@ impl<'a> Inputs<'a> {
         slots.flat_map(row).collect()
     }
 
-    /// The element of a mask, a bias or a page table, if the call has one.
-    fn broadcast(&self, operand: Operand, index: [usize; 4]) -> Option<f64> {
+    /// The element of an operand that broadcasts, if the call has it.
+    pub fn broadcast(&self, operand: Operand, index: [usize; 4]) -> Option<f64> {
         let shape = self.problem.views.get(operand)?.shape;
         Some(self.element(operand, std::array::from_fn(|axis| index[axis].min(shape[axis].saturating_sub(1)))))
     }
 
-    fn element(&self, operand: Operand, index: [usize; 4]) -> f64 {
+    pub fn element(&self, operand: Operand, index: [usize; 4]) -> f64 {
         let view = &self.problem.views[operand];
         assert!(index.iter().zip(view.shape).all(|(&i, size)| i < size), "{index:?} is outside {}", operand.name());
         // SAFETY: the index is inside the view, which the caller of `new` promised is readable.

@@ -4,8 +4,10 @@
 
 mod backward;
 mod forward;
+mod function;
 mod inputs;
 mod precision;
+mod score;
 
 pub use backward::{Gradients, backward, inherited_error};
 pub use forward::{Output, forward};

@@ -18,6 +18,16 @@ impl Precision {
         }
     }
 
+    /// Brings a finite float64 into float32's range, unless this is float64.
+    pub fn saturate(self, x: f64) -> f64 {
+        if x.is_finite() && self.0 != DType::F64 { x.clamp(f32::MIN.into(), f32::MAX.into()) } else { x }
+    }
+
+    /// Rounds an input, which stays finite if it was.
+    pub fn narrow(self, x: f64) -> f64 {
+        self.round(self.saturate(x))
+    }
+
     pub fn of_sums(self) -> Self {
         if self.0 == DType::F64 { self } else { Self(DType::F32) }
     }

@@ -3,15 +3,20 @@
 use super::{Call, check_dtype, check_shape};
 use crate::DType::{BF16, Bool, F16, F32, F64, I32, I64};
 use crate::Operand::*;
-use crate::ensure;
 use crate::{
-    DType, Dropout, Error, Operand, Operands, Options, Pass, Problem, Result, ScoreProgram, TensorSpec, View,
+    DType, Dropout, Error, Function, Functions, Operand, Operands, Options, Pass, Problem, Result, TensorSpec, View,
     Visibility,
 };
+use crate::{ensure, score};
 
 impl Problem {
     /// Checks a call's options and tensors against each other. [`Problem::check_lengths`] checks the lengths' values.
     pub fn new(options: &Options, specs: &Operands<TensorSpec>) -> Result<Self> {
+        Self::with_functions(options, &Functions::default(), specs)
+    }
+
+    /// [`Problem::new`], for a call that may have a `score_mod` or a `mask_mod`.
+    pub fn with_functions(options: &Options, functions: &Functions, specs: &Operands<TensorSpec>) -> Result<Self> {
         for operand in [Q, K, V, Out] {
             ensure!(specs.get(operand).is_some(), "{} is missing; q, k, v and out are required", operand.name());
         }
@@ -19,6 +24,7 @@ impl Problem {
         if pass == Pass::Backward {
             call.check_backward_operands()?;
         }
+        call.check_functions(functions)?;
         call.check_dtypes()?;
 
         let views = call.views()?;
@@ -26,20 +32,26 @@ impl Problem {
 
         let (queries, keys) = (call.queries(Q)?, call.keys(&views)?);
         let width = views[Q].shape[3] + views.get(Qv).map_or(0, |qv| qv.shape[3]);
+        let Function { program, scalars } = score::compose(options, functions, specs);
         let problem = Self {
             pass,
             batch: call.batch(&views, Q, keys)?,
             queries,
             keys,
             visibility: Visibility { causal: options.causal, align: options.align },
+            band: call.band()?,
             scale: scale(options.scale, width)?,
-            score: ScoreProgram::new(specs.get(Bias).is_some(), specs.get(Mask).is_some()),
+            score: program,
+            scalars,
+            softcap: options.softcap,
+            functions: functions.clone(),
             dropout: call.dropout()?,
             deterministic: options.deterministic,
             batch_invariant: options.batch_invariant,
             v_in_k: options.v_in_k,
             views,
         };
+        call.check_score_options(&problem)?;
         call.check_derived_shapes()?;
         call.check_outputs(pass.outputs())?;
         [Mask, Bias].into_iter().try_for_each(|operand| call.check_broadcast(operand, &problem))?;
@@ -57,7 +69,10 @@ impl Call<'_> {
         }
         ensure!(has(DOut), "dout is missing; a call with gradients needs it, if only as zeros");
         ensure!(has(Stats) || has(Lse), "stats is missing; backward needs forward's stats or, failing that, its lse");
-        ensure!(has(Bias) || !has(DBias), "dbias was asked for, but the call has no bias");
+        for &gradient in Pass::Backward.outputs().iter().filter(|&&gradient| has(gradient)) {
+            let primal = gradient.primal().unwrap_or(gradient);
+            ensure!(has(primal), "{gradient} was asked for, but the call has no {primal}");
+        }
         Ok(())
     }
 
@@ -78,7 +93,13 @@ impl Call<'_> {
                 Q => (&[F16, BF16, F32], "float16, bfloat16 or float32"),
                 K | V | Qv => (&[input], "the same as q's"),
                 Out | DOut | DQ | DK | DV => (&[input, F32], "float32 or the same as q's"),
-                DBias => (&[self.specs[Bias].dtype(), F32], "float32 or the same as bias's"),
+                DBias | DSinks | DTable0 | DTable1 | DTable2 | DTable3 => {
+                    self.check_gradient_dtype(operand)?;
+                    continue;
+                }
+                // What reads a table decides its type.
+                Table0 | Table1 | Table2 | Table3 => continue,
+                AlibiSlopes | Sinks => (&[F16, BF16, F32, F64], "a float type"),
                 Lse | Stats | DLse => (&[F32], "float32"),
                 Seed | Status => (&[I64], "int64"),
                 Mask => (&[Bool], "bool (pass values to add to the scores as bias)"),
@@ -91,6 +112,16 @@ impl Call<'_> {
             check_dtype(operand, spec, accepted, wording)?;
         }
         Ok(())
+    }
+
+    fn check_gradient_dtype(&self, gradient: Operand) -> Result<()> {
+        let primal = gradient.primal().unwrap_or(gradient);
+        let dtype = self.specs[primal].dtype();
+        ensure!(
+            dtype.rounding() > 0.0,
+            "{gradient} was asked for, but {primal} is {dtype}; only floats have gradients"
+        );
+        check_dtype(gradient, &self.specs[gradient], &[dtype, F32], &format!("float32 or the same as {primal}'s"))
     }
 
     fn check_inputs_agree(&self, views: &Operands<View>) -> Result<()> {

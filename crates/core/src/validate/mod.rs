@@ -3,6 +3,7 @@
 mod append;
 mod attention;
 mod merge;
+mod scores;
 mod sequences;
 
 use std::fmt::Display;
@@ -49,6 +50,10 @@ impl Call<'_> {
             Q | Qv | K | V | Out | DOut | DQ | DK | DV | KNew | VNew => self.options.layout.view(operand, spec),
             Lse | DLse => Ok(spec.view([3, 2, 1, usize::MAX].map(|back| shape.len().checked_sub(back)))),
             Mask | Bias | DBias | Stats | PageTable | Slots | Positions | Cos | Sin => Ok(spec.broadcast_view()),
+            Table0 | Table1 | Table2 | Table3 | DTable0 | DTable1 | DTable2 | DTable3 => Ok(spec.broadcast_view()),
+            AlibiSlopes | Sinks | DSinks => {
+                Ok(spec.view([2, 1, usize::MAX, usize::MAX].map(|back| shape.len().checked_sub(back))))
+            }
             Seed | Status => {
                 ensure!(spec.elements() == 1, "{operand} has shape {shape:?}, but must have exactly one element");
                 Ok(spec.broadcast_view())

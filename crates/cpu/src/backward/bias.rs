@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use bytemuck::Pod;
-use half::{bf16, f16};
 use rapt_core::Operand::DBias;
-use rapt_core::{DType, Operands, Problem};
+use rapt_core::{Operands, Problem};
 
 use crate::sequence::Sequence;
 use crate::tensor::Tensor;
@@ -49,7 +47,7 @@ impl Patch {
         sequences[first..end].iter().flat_map(move |&sequence| {
             self.within(1, problem.heads()).flat_map(move |head| {
                 pieces(self.within(2, sequence.queries.len()), blocking.rows).map(move |rows| {
-                    let tile = Tile { sequence, kv_head: head / problem.group(), heads: head..head + 1, rows };
+                    let tile = Tile::of_head(sequence, head, problem.group(), rows);
                     (tile, self.within(3, sequence.keys.len()))
                 })
             })
@@ -93,20 +91,9 @@ impl BiasSums {
     }
 
     pub fn store(&self, tensors: &Operands<Tensor>) {
-        let dbias = tensors[DBias];
-        match dbias.dtype() {
-            DType::F16 => self.store_as(dbias, f16::from_f64),
-            DType::BF16 => self.store_as(dbias, bf16::from_f64),
-            DType::F32 => self.store_as(dbias, |sum| sum as f32),
-            _ => self.store_as(dbias, |sum| sum),
-        }
-    }
-
-    fn store_as<T: Pod>(&self, dbias: Tensor, round: impl Fn(f64) -> T) {
         let [entries, heads, queries, keys] = [0, 1, 2, 3].map(|axis| self.patch.elements(axis));
         for (query, sums) in queries.zip(self.sums.chunks(keys.len())) {
-            let row = dbias.row([entries.start, heads.start, query]);
-            keys.clone().zip(sums).for_each(|(key, &sum)| row.set(key, round(sum)));
+            tensors[DBias].store_sums([entries.start, heads.start, query], keys.start, sums);
         }
     }
 }

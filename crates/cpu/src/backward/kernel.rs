@@ -6,20 +6,21 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 use pulp::Simd;
 use rapt_core::Operand::{DK, DQ, DV, K, V};
-use rapt_core::{Dropout, Operand, Operands, Problem};
+use rapt_core::{Derivative, Dropout, Operand, Operands, Problem, ScoreOp};
 
 use super::bias::BiasSums;
 use super::rows::{self, Query};
 use super::schedule::band_rows;
+use super::tables::TableSums;
 use crate::dropout::Dropper;
 use crate::grid::{Grid, Scratch};
 use crate::isa::{Isa, Vector};
 use crate::pack;
 use crate::product::{self, Earlier, Product};
-use crate::score::{self, Scorer};
+use crate::score::{self, Interpreter, Run, Scorer};
 use crate::softmax::Softmax;
 use crate::tensor::{Dense, Element, Tensor, lists_shape};
-use crate::tile::{Blocking, Tile, pieces};
+use crate::tile::{Blocking, Tile, blocks, pieces};
 
 /// The backward pass of one call, for inputs of type `E`.
 pub(super) struct Kernel<'a, I, E> {
@@ -28,6 +29,8 @@ pub(super) struct Kernel<'a, I, E> {
     tensors: &'a Operands<Tensor<'a>>,
     block_keys: usize,
     scorer: Scorer<'a>,
+    /// None where the scaled product and the bias both get the score's own gradient.
+    derivative: Option<(Derivative, Interpreter<'a>)>,
     softmax: Softmax<I>,
     /// What dropout multiplies the kept weights by.
     gain: f32,
@@ -43,16 +46,17 @@ pub(super) struct Targets<'a, V> {
     pub dv: Option<Grid<'a, V>>,
     pub first_slot: usize,
     pub dbias: Option<&'a mut BiasSums>,
+    pub dtables: Option<&'a mut TableSums>,
 }
 
 impl<V> Targets<'_, V> {
     pub fn none() -> Self {
-        Self { dq: false, dk: None, dv: None, first_slot: 0, dbias: None }
+        Self { dq: false, dk: None, dv: None, first_slot: 0, dbias: None, dtables: None }
     }
 
     /// Only dV does without the scores' gradients.
     fn need_dscores(&self) -> bool {
-        self.dq || self.dk.is_some() || self.dbias.is_some()
+        self.dq || self.dk.is_some() || self.dbias.is_some() || self.dtables.is_some()
     }
 }
 
@@ -72,6 +76,8 @@ struct Work<'a, V> {
     lists: Grid<'a, V>,
     /// The band's scores, and then the weights that dropout keeps.
     weights: Grid<'a, V>,
+    /// The band's products, where the score program's derivative needs them.
+    products: Grid<'a, V>,
     /// The gradients of the band's weights, and then of its scores.
     gradients: Grid<'a, V>,
     /// The interpreter's intermediate results.
@@ -85,12 +91,23 @@ struct Work<'a, V> {
 
 impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     pub fn new(isa: I, problem: &'a Problem, tensors: &'a Operands<Tensor<'a>>, blocking: Blocking) -> Self {
+        let is_wanted = |operand: Operand| operand.gradient().is_some_and(|gradient| problem.has(gradient));
+        // A program that only adds and hides passes the gradient on as it is.
+        let derivative = Some(problem.score.derivative(is_wanted)).filter(|derivative| {
+            derivative.bias.is_some() != is_wanted(Operand::Bias)
+                || !derivative.tables.is_empty()
+                || derivative.program.ops() != [ScoreOp::Gradient]
+        });
         Self {
             isa,
             problem,
             tensors,
             block_keys: blocking.keys,
             scorer: Scorer::new(problem, tensors),
+            derivative: derivative.map(|derivative| {
+                let interpreter = Interpreter::new(derivative.program.clone(), problem, tensors);
+                (derivative, interpreter)
+            }),
             softmax: Softmax::new(isa, score::pending_scale(problem)),
             gain: problem.dropout.map_or(1.0, Dropout::gain) as f32,
             element: PhantomData,
@@ -110,7 +127,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     /// Adds what the tile's scores with `keys` give to each target. `keys` starts at a multiple of the block size.
     #[inline(never)]
     pub fn sweep(&self, tile: &Tile, keys: Range<usize>, targets: &mut Targets<Vector<I>>, scratch: &mut Scratch) {
-        let (isa, keys) = (self.isa, keys.start..keys.end.min(tile.key_end()));
+        let (isa, keys) = (self.isa, tile.keys(0..tile.rows.len(), &keys));
         if keys.is_empty() && !targets.dq {
             return;
         }
@@ -118,17 +135,17 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             #[inline(always)]
             || {
                 let mut work = self.load_tile(tile, self.block_keys.min(keys.len()), scratch);
-                for block in pieces(keys, self.block_keys) {
-                    let [k, v] = tile.key_rows::<E>(self.tensors, &block, &mut work.lists);
-                    pack::keys(isa, k, &mut work.keys);
-                    if targets.need_dscores() {
-                        pack::keys(isa, v, &mut work.values);
-                    }
-                    if targets.dq {
-                        pack::values(isa, k, &mut work.key_rows);
-                    }
+                for block in blocks(keys, self.block_keys) {
+                    let mut is_packed = false;
                     for band in pieces(0..tile.rows.len(), band_rows(tile.rows.len())) {
-                        self.sweep_band(tile, band, &block, &mut work, targets);
+                        let Some(seen) = self.scorer.keys(isa, tile, band.clone(), &block, &mut work.registers) else {
+                            continue;
+                        };
+                        // A block that no band sees is never read.
+                        if !std::mem::replace(&mut is_packed, true) {
+                            self.pack_block(tile, &block, &mut work, targets);
+                        }
+                        self.sweep_band(tile, band, seen, block.start, &mut work, targets);
                     }
                 }
                 for (row, query) in work.rows.iter().enumerate().filter(|_| targets.dq) {
@@ -138,27 +155,55 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         );
     }
 
+    /// What the rows of a tile of one head give that head's sink.
+    #[inline(never)]
+    pub fn sink_gradient(&self, tile: &Tile, scratch: &mut Scratch) -> f64 {
+        let Some(sink) = score::sink(self.tensors, tile.heads.start) else { return 0.0 };
+        // The sink of a row that sees no key is its LSE.
+        let term = |query: &Query| match query.is_blind() {
+            true => f64::from(query.dlse),
+            false => -self.softmax.recall_sink(sink, query.stats) * f64::from(query.mean),
+        };
+        self.load_tile(tile, 0, scratch).rows.iter().map(term).sum()
+    }
+
+    #[inline(always)]
+    fn pack_block(&self, tile: &Tile, block: &Range<usize>, work: &mut Work<Vector<I>>, targets: &Targets<Vector<I>>) {
+        let [k, v] = tile.key_rows::<E>(self.tensors, block, &mut work.lists);
+        pack::keys(self.isa, k, &mut work.keys);
+        if targets.need_dscores() {
+            pack::keys(self.isa, v, &mut work.values);
+        }
+        if targets.dq {
+            pack::values(self.isa, k, &mut work.key_rows);
+        }
+    }
+
+    /// Takes a band past the keys that it has `seen` of the packed block, which starts at `first_key`.
     #[inline(always)]
     fn sweep_band(
         &self,
         tile: &Tile,
         band: Range<usize>,
-        block: &Range<usize>,
+        seen: Range<usize>,
+        first_key: usize,
         work: &mut Work<Vector<I>>,
         targets: &mut Targets<Vector<I>>,
     ) {
-        let seen = tile.visible(work.rows[band.end - 1].position, block);
-        if seen == 0 {
-            return;
-        }
-        let (isa, top, rows, vectors) = (self.isa, band.start, band.len(), seen.div_ceil(I::LANES));
+        let part = seen.start - first_key..seen.end - first_key;
+        let (isa, top, rows, vectors) = (self.isa, band.start, band.len(), seen.len().div_ceil(I::LANES));
         let (need_dscores, earlier, run) = (targets.need_dscores(), Earlier::Kept, usize::MAX);
 
-        let keys = Dense::of_grid(&work.keys, self.words(K), vectors);
+        let keys = Dense::of_keys(&work.keys, self.words(K), &part);
         product::dot_packed::<I, E>(isa, work.queries.below(top), rows, keys, work.weights.below(0), false);
-        self.scorer.apply(isa, tile, band.clone(), block, &mut work.weights, &mut work.registers);
+        let derivative = self.derivative.as_ref().filter(|_| need_dscores);
+        if derivative.is_some() {
+            let end = rows * work.weights.stride;
+            work.products.vectors[..end].copy_from_slice(&work.weights.vectors[..end]);
+        }
+        self.scorer.apply(isa, tile, band.clone(), &seen, &mut work.weights, &mut work.registers);
         if need_dscores {
-            let values = Dense::of_grid(&work.values, self.words(V), vectors);
+            let values = Dense::of_keys(&work.values, self.words(V), &part);
             product::dot_packed::<I, E>(isa, work.douts.below(top), rows, values, work.gradients.below(0), false);
         }
 
@@ -171,25 +216,38 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             // Each arm gets a loop of its own.
             match &work.dropper {
                 Some(dropper) => {
-                    dropper.decide(isa, query.position, block.start, seen, &mut work.kept[0]);
+                    dropper.decide(isa, query.position, seen.start, seen.len(), &mut work.kept[0]);
                     self.differentiate(query, weights, gradients, Some(&work.kept[0][..vectors]));
                 }
                 None => self.differentiate(query, weights, gradients, None),
             }
-            // The score program only adds and hides, so the bias and the scaled product share the score's gradient.
-            if let Some(dbias) = &mut targets.dbias {
-                dbias.add(query.position.query, block.start, &bytemuck::cast_slice(gradients)[..seen]);
+            if let Some((derivative, interpreter)) = derivative {
+                let run =
+                    Run { products: &work.products[row], gradients, ..Run::new::<I>(tile, query.position, &seen) };
+                interpreter.run(isa, run, &mut work.registers);
+                let terms = |step: usize| &bytemuck::cast_slice(&work.registers[step])[..seen.len()];
+                if let (Some(dbias), Some(step)) = (&mut targets.dbias, derivative.bias) {
+                    dbias.add(query.position.query, seen.start, terms(step));
+                }
+                if let Some(dtables) = &mut targets.dtables {
+                    for &(lookup, step) in &derivative.tables {
+                        dtables.add(lookup.table, interpreter.indices(lookup, &work.registers), terms(step));
+                    }
+                }
+                gradients.copy_from_slice(&work.registers[derivative.score][..vectors]);
+            } else if let Some(dbias) = &mut targets.dbias {
+                dbias.add(query.position.query, seen.start, &bytemuck::cast_slice(gradients)[..seen.len()]);
             }
             pack::words(isa, weights);
             pack::words(isa, gradients);
         }
 
         if targets.dq {
-            let right = Dense::of_grid(&work.key_rows, seen.div_ceil(I::PER_WORD), self.vectors(K));
+            let right = Dense::of_values(&work.key_rows, self.vectors(K), &part);
             let (left, out) = (work.gradients.below(0), work.dq.below(top));
             Product::<_, _> { left, right, out, earlier, rows, run }.compute(isa);
         }
-        let first_row = tile.sequence.keys.start + block.start - targets.first_slot;
+        let first_row = tile.sequence.keys.start + seen.start - targets.first_slot;
         for (sums, left, right, width) in [
             (&mut targets.dk, &mut work.gradients, &mut work.queries, self.vectors(K)),
             (&mut targets.dv, &mut work.weights, &mut work.douts, self.vectors(V)),
@@ -198,7 +256,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             let left = pack::columnwise(isa, left.below(0), [rows, vectors], spare_left.below(0));
             let right = pack::columnwise(isa, right.below(top), [rows, width], spare_right.below(0));
             let (right, out) = (Dense::of_grid(&right, rows.div_ceil(I::PER_WORD), width), sums.below(first_row));
-            Product::<_, _, true> { left, right, out, earlier, rows: seen, run }.compute(isa);
+            Product::<_, _, true> { left, right, out, earlier, rows: seen.len(), run }.compute(isa);
         }
     }
 
@@ -273,6 +331,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     fn load_tile<'s>(&self, tile: &Tile, keys: usize, scratch: &'s mut Scratch) -> Work<'s, Vector<I>> {
         let (height, key_vectors) = (tile.rows.len(), keys.div_ceil(I::LANES));
         let band = band_rows(height);
+        let derivative_steps = self.derivative.as_ref().map_or(0, |(_, interpreter)| interpreter.steps());
         let spare_rows = if I::PAIRS { band.div_ceil(2) } else { 0 };
         let [
             lists,
@@ -284,6 +343,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             values,
             key_rows,
             weights,
+            products,
             gradients,
             registers,
             kept,
@@ -298,8 +358,9 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             [self.words(V).next_multiple_of(I::LANES), key_vectors],
             [keys.div_ceil(I::PER_WORD), self.vectors(K)],
             [band, key_vectors],
+            [if derivative_steps > 0 { band } else { 0 }, key_vectors],
             [band, key_vectors],
-            [self.problem.score.ops().len(), key_vectors],
+            [self.problem.score.ops().len().max(derivative_steps), key_vectors],
             [1, Dropper::vectors::<I>(keys)],
             [spare_rows, key_vectors],
             [spare_rows, self.vectors(K).max(self.vectors(V))],
@@ -317,6 +378,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             values,
             key_rows,
             weights,
+            products,
             gradients,
             registers,
             dropper,

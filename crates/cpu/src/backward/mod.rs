@@ -8,8 +8,11 @@ mod bias;
 mod kernel;
 mod rows;
 mod schedule;
+mod tables;
 
-use rapt_core::Operand::{DK, DQ, DV};
+use std::sync::OnceLock;
+
+use rapt_core::Operand::{DK, DQ, DSinks, DV};
 use rapt_core::{Operands, Problem, Result};
 
 use crate::grid::Scratch;
@@ -21,6 +24,7 @@ use bias::BiasSums;
 use kernel::{Kernel, Targets};
 pub(crate) use schedule::blocking;
 use schedule::{Schedule, Task};
+use tables::TableSums;
 
 pub(crate) fn run<I: Isa, E: Element>(
     isa: I,
@@ -35,6 +39,7 @@ pub(crate) fn run<I: Isa, E: Element>(
     let group = problem.group();
     let mut in_order: Vec<_> = sequences.iter().collect();
     in_order.sort_by_key(|sequence| sequence.index);
+    let parts: Vec<_> = (0..tables::parts(problem)).map(|_| OnceLock::new()).collect();
 
     pool::for_each(*workers, tasks.len(), &|task, scratch| match tasks[task].clone() {
         Task::Queries { sequence, kv_head, rows } => {
@@ -72,5 +77,30 @@ pub(crate) fn run<I: Isa, E: Element>(
             }
             sums.store(tensors);
         }
-    })
+        Task::Sink { head } => {
+            let tiles = in_order.iter().flat_map(|sequence| {
+                pieces(0..sequence.queries.len(), blocking.rows).map(|rows| Tile::of_head(sequence, head, group, rows))
+            });
+            let sum = tiles.fold(0.0, |sum, tile| sum + kernel.sink_gradient(&tile, scratch));
+            tensors[DSinks].store_sums([0, head, 0], 0, &[sum]);
+        }
+        Task::Tables { part } => {
+            let mut sums = TableSums::new(problem);
+            let mut targets = Targets { dtables: Some(&mut sums), ..Targets::none() };
+            let tiles = in_order.iter().flat_map(|&sequence| {
+                (0..problem.kv_heads()).flat_map(move |kv_head| {
+                    let rows = pieces(0..group * sequence.queries.len(), blocking.rows);
+                    rows.map(move |rows| Tile::of_group(sequence, kv_head, group, rows))
+                })
+            });
+            for tile in tiles.skip(part).step_by(parts.len()) {
+                kernel.sweep(&tile, 0..tile.sequence.keys.len(), &mut targets, scratch);
+            }
+            _ = parts[part].set(sums);
+        }
+    })?;
+    if let Some(sums) = parts.into_iter().filter_map(OnceLock::into_inner).reduce(TableSums::merge) {
+        sums.store(tensors);
+    }
+    Ok(())
 }

@@ -18,6 +18,7 @@ pub(super) struct Query {
     pub stats: [f32; 2],
     /// The mean gradient of its weights, less that of its LSE. A score's gradient is its weight times the excess.
     pub mean: f32,
+    pub dlse: f32,
 }
 
 impl Query {
@@ -46,7 +47,8 @@ pub(super) fn load<I: Isa, E: Element>(
                 for operand in [Q, DOut, Out] {
                     tensors[operand].prefetch(isa, index);
                 }
-                let query = Query { position, stats: read_stats(tensors, index), mean: 0.0 };
+                let dlse: f32 = tensors.get(DLse).map_or(0.0, |dlse| dlse.row(index).get(0));
+                let query = Query { position, stats: read_stats(tensors, index), mean: 0.0, dlse };
                 if query.is_blind() {
                     // Whatever the row holds, even NaN, must not reach the other gradients.
                     dout.fill(Zeroable::zeroed());
@@ -57,7 +59,6 @@ pub(super) fn load<I: Isa, E: Element>(
                 tensors[Q].row::<E>(index).copy_words(isa, &mut queries[row]);
                 tensors[DOut].load::<I, E>(isa, index, dout);
                 tensors[Out].load::<I, E>(isa, index, out);
-                let dlse: f32 = tensors.get(DLse).map_or(0.0, |dlse| dlse.row(index).get(0));
                 rows.push(Query { mean: dot(isa, dout, out) - dlse, ..query });
                 pack::words(isa, dout);
             }

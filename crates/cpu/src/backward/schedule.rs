@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use rapt_core::Operand::{DK, DQ, DV, K};
+use rapt_core::Operand::{DK, DQ, DSinks, DV, K};
 use rapt_core::{Operand, Operands, Problem, Result};
 
 use super::bias::Patch;
+use super::tables;
 use crate::pool;
 use crate::product::TILE_ROWS;
 use crate::sequence::{self, Run, Sequence};
@@ -42,6 +43,10 @@ pub(super) enum Task {
     Queries { sequence: usize, kv_head: usize, rows: Range<usize> },
     /// Part of the bias's gradient.
     Bias(Patch),
+    /// The gradient of one head's sink.
+    Sink { head: usize },
+    /// The terms that one part of the tiles adds to the tables' gradients.
+    Tables { part: usize },
 }
 
 /// The work of one call.
@@ -100,6 +105,10 @@ impl Schedule {
             }
         }
         tasks.extend(Patch::all(problem, blocking).into_iter().map(Task::Bias));
+        tasks.extend((0..tables::parts(problem)).map(|part| Task::Tables { part }));
+        if problem.has(DSinks) {
+            tasks.extend((0..problem.heads()).map(|head| Task::Sink { head }));
+        }
         Ok(Self { sequences, tasks, workers })
     }
 }

@@ -14,9 +14,9 @@ use crate::isa::{Isa, Vector};
 use crate::pack;
 use crate::product::{self, Earlier, Product};
 use crate::score::{self, Scorer};
-use crate::softmax::{Normaliser, Softmax};
+use crate::softmax::{Normaliser, Softmax, Summary};
 use crate::tensor::{Dense, Element, InPlace, Matrix, Tensor, lists_shape};
-use crate::tile::{Blocking, Tile, pieces};
+use crate::tile::{Blocking, Tile, blocks, pieces};
 
 /// The forward pass of one call, for inputs of type `E`.
 pub(crate) struct Kernel<'a, I, E> {
@@ -24,6 +24,8 @@ pub(crate) struct Kernel<'a, I, E> {
     problem: &'a Problem,
     tensors: &'a Operands<Tensor<'a>>,
     block_keys: usize,
+    /// How many weighted values are summed apart.
+    value_run: usize,
     scorer: Scorer<'a>,
     softmax: Softmax<I>,
     element: PhantomData<fn() -> E>,
@@ -78,19 +80,22 @@ type Allotment<'a, V> = (Work<'a, V>, Progress<'a, V>, Grid<'a, V>);
 
 /// Keys that a tile takes together.
 struct Block<'a, I, E> {
-    /// Their places in the sequence.
-    keys: Range<usize>,
-    /// The keys and the values, unless they were packed.
+    /// The first one's place in the sequence.
+    first: usize,
+    /// The keys and the values, unless they were packed. A tile of one band sees them all.
     in_place: Option<(InPlace<'a, I, E>, InPlace<'a, I, E>)>,
 }
 
 impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     pub fn new(isa: I, problem: &'a Problem, tensors: &'a Operands<Tensor<'a>>, blocking: Blocking) -> Self {
+        // A cap or a function can erase the products' error, which leaves that of these sums as most of float32's.
+        let reshapes_scores = problem.softcap.is_some() || problem.functions.iter().next().is_some();
         Self {
             isa,
             problem,
             tensors,
             block_keys: blocking.keys,
+            value_run: if size_of::<E>() == 4 && reshapes_scores { I::SHORT_RUN } else { usize::MAX },
             scorer: Scorer::new(problem, tensors),
             softmax: Softmax::new(isa, score::pending_scale(problem)),
             element: PhantomData,
@@ -108,19 +113,30 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         self.isa.enter(
             #[inline(always)]
             || {
-                let key_end = tile.key_end();
-                let (mut work, mut progress, mut lists) = self.allot(tile, self.block_keys.min(key_end), scratch);
+                let keys = tile.keys(0..tile.rows.len(), &(0..usize::MAX));
+                let (mut work, mut progress, mut lists) = self.allot(tile, self.block_keys.min(keys.len()), scratch);
                 self.load_queries(tile, Operand::Q, &mut work.queries);
                 if self.problem.has(Operand::Qv) {
                     self.load_queries(tile, Operand::Qv, &mut work.latent[0]);
                 }
 
-                let blocks = key_end.div_ceil(self.block_keys);
-                for block in blocks * split / splits..blocks * (split + 1) / splits {
-                    let keys = block * self.block_keys..key_end.min((block + 1) * self.block_keys);
-                    let block = self.load_block(tile, tile.key_rows(self.tensors, &keys, &mut lists), keys, &mut work);
+                let blocks = blocks(keys, self.block_keys);
+                let [first, end] = [split, split + 1].map(|split| blocks.len() * split / splits);
+                for keys in blocks.take(end).skip(first) {
+                    let (mut block, mut lists) = (None, Some(&mut lists));
                     for band in pieces(0..tile.rows.len(), BAND_ROWS) {
-                        self.attend_band(tile, band, &block, &mut work, &mut progress);
+                        let Some(seen) = self.scorer.keys(self.isa, tile, band.clone(), &keys, &mut work.registers)
+                        else {
+                            continue;
+                        };
+                        // A block that no band sees is never read.
+                        if let Some(lists) = lists.take() {
+                            let rows = tile.key_rows(self.tensors, &keys, lists);
+                            block = Some(self.load_block(tile, rows, keys.start, &mut work));
+                        }
+                        if let Some(block) = &block {
+                            self.attend_band(tile, band, seen, block, &mut work, &mut progress);
+                        }
                     }
                 }
                 progress
@@ -133,15 +149,13 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         &self,
         tile: &Tile,
         band: Range<usize>,
+        seen: Range<usize>,
         block: &Block<I, E>,
         work: &mut Work<Vector<I>>,
         progress: &mut Progress<Vector<I>>,
     ) {
-        let seen = tile.visible(tile.position(band.end - 1), &block.keys);
-        if seen == 0 {
-            return;
-        }
-        let (isa, top, rows, vectors) = (self.isa, band.start, band.len(), seen.div_ceil(I::LANES));
+        let part = seen.start - block.first..seen.end - block.first;
+        let (isa, top, rows, vectors) = (self.isa, band.start, band.len(), seen.len().div_ceil(I::LANES));
 
         let [latent_queries, latent_keys] = &mut work.latent;
         let (keys, values) = block.in_place.unzip();
@@ -152,26 +166,26 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             if let Some(right) = in_place {
                 product::dot_rows(isa, &left, rows, right, &mut out, adds);
             } else {
-                let right = Dense::of_grid(packed, self.words(operand), vectors);
+                let right = Dense::of_keys(packed, self.words(operand), &part);
                 product::dot_packed::<I, E>(isa, left, rows, right, out, adds);
             }
         }
 
-        self.scorer.apply(isa, tile, band.clone(), &block.keys, &mut work.scores, &mut work.registers);
+        self.scorer.apply(isa, tile, band.clone(), &seen, &mut work.scores, &mut work.registers);
         if let Some(dropper) = &work.dropper {
             for (row, position) in tile.positions(band.clone()).enumerate() {
-                dropper.decide(isa, position, block.keys.start, seen, &mut work.kept[row]);
+                dropper.decide(isa, position, seen.start, seen.len(), &mut work.kept[row]);
             }
         }
         let kept = work.dropper.is_some().then_some(&work.kept);
         let carries = self.softmax.step(&mut progress.normalisers[band], &mut work.scores, vectors, kept);
 
         let (left, out) = (work.scores.below(0), progress.sums.below(top));
-        let (earlier, run) = (Earlier::Scaled(&carries), usize::MAX);
+        let (earlier, run) = (Earlier::Scaled(&carries), self.value_run);
         if let Some(right) = values {
             Product::<_, _> { left, right, out, earlier, rows, run }.compute(isa);
         } else {
-            let right = Dense::of_grid(&work.values, seen.div_ceil(I::PER_WORD), self.value_vectors());
+            let right = Dense::of_values(&work.values, self.value_vectors(), &part);
             Product::<_, _> { left, right, out, earlier, rows, run }.compute(isa);
         }
     }
@@ -198,13 +212,14 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             #[inline(always)]
             || {
                 for (row, position) in tile.positions(0..tile.rows.len()).enumerate() {
-                    self.store(tile.index(position), &progress.sums[row], &progress.normalisers[row]);
+                    let sink = score::sink(self.tensors, position.head);
+                    self.store(tile.index(position), &progress.sums[row], &progress.normalisers[row], sink);
                 }
             },
         );
     }
 
-    /// Gives every head of these query slots the results of a row that sees no key.
+    /// Gives every head of these query slots, which lie in no sequence, output 0 and LSE −∞.
     #[inline(never)]
     pub fn clear(&self, entry: usize, slots: Range<usize>) {
         self.isa.enter(
@@ -212,7 +227,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             || {
                 for slot in slots {
                     for head in 0..self.problem.heads() {
-                        self.store([entry, head, slot], &[], &self.softmax.start());
+                        self.store([entry, head, slot], &[], &self.softmax.start(), None);
                     }
                 }
             },
@@ -220,8 +235,9 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     }
 
     #[inline(always)]
-    fn store(&self, index: [usize; 3], sums: &[Vector<I>], normaliser: &Normaliser<Vector<I>>) {
-        let (isa, total) = (self.isa, self.softmax.total(normaliser));
+    fn store(&self, index: [usize; 3], sums: &[Vector<I>], normaliser: &Normaliser<Vector<I>>, sink: Option<f32>) {
+        let (isa, with_logs) = (self.isa, self.problem.has(Operand::Lse) || self.problem.has(Operand::Stats));
+        let Summary { total, reference, log_sum, lse } = self.softmax.finish(normaliser, sink, with_logs);
         let sums = if total == 0.0 { &[] } else { sums };
         let divisor =
             isa.splat(self.problem.dropout.map_or(total, |dropout| (f64::from(total) / dropout.gain()) as f32));
@@ -232,11 +248,11 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             #[inline(always)]
             |sum| isa.simd().div_f32s(sum, divisor),
         );
-        if let Some(lse) = self.tensors.get(Operand::Lse) {
-            lse.row(index).set(0, self.softmax.lse(normaliser));
+        if let Some(tensor) = self.tensors.get(Operand::Lse) {
+            tensor.row(index).set(0, lse);
         }
         if let Some(stats) = self.tensors.get(Operand::Stats) {
-            let (row, [reference, log_sum]) = (stats.row(index), self.softmax.stats(normaliser));
+            let row = stats.row(index);
             row.set(0, reference);
             row.set(1, log_sum);
         }
@@ -283,7 +299,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         &self,
         tile: &Tile,
         [k, v]: [Matrix<'m, E>; 2],
-        keys: Range<usize>,
+        first: usize,
         work: &mut Work<Vector<I>>,
     ) -> Block<'m, I, E> {
         let may_skip_packing = !I::PAIRS && tile.rows.len() <= FEW_ROWS && reason_to_pack(self.problem).is_none();
@@ -295,7 +311,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
                 pack::keys(self.isa, v, &mut work.latent[1]);
             }
         }
-        Block { keys, in_place }
+        Block { first, in_place }
     }
 
     /// The words in a row of q or of qv; none if the call does not have it.

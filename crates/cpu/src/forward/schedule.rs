@@ -62,7 +62,7 @@ impl Schedule {
         unused: impl FnMut(usize, Range<usize>),
     ) -> Result<Self> {
         let mut sequences = sequence::locate(problem, tensors, unused)?;
-        sequences.sort_by_key(|sequence| Reverse(sequence.queries.len() * sequence.keys.len()));
+        sequences.sort_by_key(|sequence| Reverse(sequence.queries.len() * sequence.breadth()));
 
         let (kv_heads, group) = (problem.kv_heads(), problem.group());
         let rows: usize = sequences.iter().map(|sequence| problem.heads() * sequence.queries.len()).sum();
@@ -74,7 +74,7 @@ impl Schedule {
             first_tiles.push(tiles);
             tiles += kv_heads * (group * sequence.queries.len()).div_ceil(tile_rows);
         }
-        let longest = sequences.iter().map(|sequence| sequence.keys.len()).max().unwrap_or(0);
+        let longest = sequences.iter().map(Sequence::breadth).max().unwrap_or(0);
         // Where keys are split depends on the whole call.
         let most_splits = if problem.batch_invariant { 1 } else { longest / (2 * blocking.keys) };
         let splits = (wanted / tiles.max(1)).min(most_splits).max(1);

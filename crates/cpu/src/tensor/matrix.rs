@@ -125,8 +125,26 @@ pub(crate) struct Dense<'a, I: Isa> {
 impl<'a, I: Isa> Dense<'a, I> {
     #[inline(always)]
     pub fn of_grid(grid: &'a Grid<Vector<I>>, height: usize, vectors: usize) -> Self {
-        assert!(height * grid.stride <= grid.vectors.len() && vectors <= grid.stride);
-        Self { first: grid.vectors.as_ptr(), stride: grid.stride, height, vectors, memory: PhantomData }
+        Self::part_of(grid, 0..height, 0..vectors)
+    }
+
+    /// These packed keys, counted from the first that [`crate::pack::keys`] was given. Each has `words` words.
+    #[inline(always)]
+    pub fn of_keys(grid: &'a Grid<Vector<I>>, words: usize, keys: &Range<usize>) -> Self {
+        Self::part_of(grid, 0..words, keys.start / I::LANES..keys.end.div_ceil(I::LANES))
+    }
+
+    /// The same for [`crate::pack::values`], whose rows are `vectors` wide.
+    #[inline(always)]
+    pub fn of_values(grid: &'a Grid<Vector<I>>, vectors: usize, keys: &Range<usize>) -> Self {
+        Self::part_of(grid, keys.start / I::PER_WORD..keys.end.div_ceil(I::PER_WORD), 0..vectors)
+    }
+
+    #[inline(always)]
+    fn part_of(grid: &'a Grid<Vector<I>>, rows: Range<usize>, vectors: Range<usize>) -> Self {
+        assert!(rows.end * grid.stride <= grid.vectors.len() && vectors.end <= grid.stride);
+        let first = grid.vectors.as_ptr().wrapping_add(rows.start * grid.stride + vectors.start);
+        Self { first, stride: grid.stride, height: rows.len(), vectors: vectors.len(), memory: PhantomData }
     }
 }
 

@@ -144,6 +144,17 @@ impl<'a> Tensor<'a> {
         }
     }
 
+    /// Rounds `sums` into a row of any float type, from column `first` on.
+    pub fn store_sums(self, index: [usize; 3], first: usize, sums: &[f64]) {
+        let columns = (first..).zip(sums.iter().copied());
+        match self.dtype() {
+            DType::F16 => self.row(index).set_each(columns, f16::from_f64),
+            DType::BF16 => self.row(index).set_each(columns, bf16::from_f64),
+            DType::F32 => self.row(index).set_each(columns, |sum| sum as f32),
+            _ => self.row(index).set_each(columns, |sum| sum),
+        }
+    }
+
     /// One entry of a length operand, or the seed.
     pub fn integer(self, index: usize) -> i64 {
         self.integer_at(0, index)
@@ -181,6 +192,10 @@ impl<T: Pod> Row<T> {
         assert!(column < self.width);
         // SAFETY: the column is inside the row.
         unsafe { self.at(column).write_unaligned(value) }
+    }
+
+    fn set_each(self, columns: impl Iterator<Item = (usize, f64)>, round: impl Fn(f64) -> T) {
+        columns.for_each(|(column, value)| self.set(column, round(value)));
     }
 
     /// Starts fetching these columns, which need not exist.

@@ -78,6 +78,21 @@ impl Call {
         call
     }
 
+    /// Adds a window or chunks, and perhaps softcap, ALiBi and sinks.
+    pub fn vary(&mut self) {
+        let (rng, heads) = (&mut self.rng, self.specs[Operand::Q].shape()[1]);
+        match rng.bool() {
+            true => self.options.window = (Some(rng.usize(20..200)), rng.bool().then(|| rng.usize(..50))),
+            false => self.options.chunk = Some(rng.usize(20..200)),
+        }
+        self.options.softcap = rng.bool().then_some(20.0);
+        for (operand, gain) in [(Operand::AlibiSlopes, 0.01), (Operand::Sinks, 2.0)] {
+            if self.rng.bool() {
+                self.set(operand, F32, &[heads], |_, x| gain * x);
+            }
+        }
+    }
+
     /// Adds a tensor. `value` gets each element's index along the view's axes, and a number from −2 to 2.
     pub fn set(&mut self, operand: Operand, dtype: DType, shape: &[usize], value: impl Fn([usize; 4], f64) -> f64) {
         let (mut strides, mut elements) = (vec![0; shape.len()], 1);

@@ -42,6 +42,10 @@ impl Integer for Int {
     fn clamped(self, low: Self, high: Self) -> Self {
         Self(self.0.max(low.0).min(high.0))
     }
+
+    fn quotient(self, divisor: Self) -> Self {
+        Self(self.0 / divisor.0)
+    }
 }
 
 /// A sequence's scores: how many there are each way, and which are visible.

@@ -142,6 +142,7 @@ impl Scores {
                     ScoreOp::Load(operand) => read(&self.captured[operand], operand, row, index),
                     ScoreOp::Add(a, b) => values[a] + values[b],
                     ScoreOp::Keep { keep, value } => values[keep].eq(0.0).select(f32::NEG_INFINITY, values[value]),
+                    other => unreachable!("the planner refuses the options that need {other:?}"),
                 });
             }
             values[values.len() - 1]

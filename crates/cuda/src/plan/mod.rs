@@ -146,6 +146,9 @@ pub fn check_capability(Properties { name, capability: (major, minor), .. }: &Pr
 fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     let refuse = |why: String| Err(Error::Unsupported(why));
     check_capability(device)?;
+    if let Some(option) = problem.variants().next() {
+        return refuse(format!("{option} has no GPU kernel yet; only the CPU runs it"));
+    }
     let half = match problem.dtype() {
         DType::F16 => Half::F16,
         DType::BF16 => Half::BF16,

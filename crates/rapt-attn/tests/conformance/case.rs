@@ -1,8 +1,9 @@
 //! The description of a test problem, from which its data follows.
 
-use rapt_attn::{DType, Operand, Options};
+use rapt_attn::{Attention, DType, Operand, Options};
 
 use crate::buffer::Arrangement;
+use crate::modifiers::Modifiers;
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -20,6 +21,7 @@ pub struct Case {
     pub keys: Side,
     pub mask: Option<Table>,
     pub bias: Option<Table>,
+    pub modifiers: Modifiers,
     pub lse: bool,
     pub float32_out: bool,
     /// Of q, k, v and out.
@@ -45,7 +47,7 @@ pub struct Backward {
 }
 
 impl Default for Backward {
-    /// All the gradients that a case can have, from the statistics.
+    /// The gradients of q, k, v and any bias, from the statistics.
     fn default() -> Self {
         Self {
             gradients: vec![Operand::DQ, Operand::DK, Operand::DV, Operand::DBias],
@@ -116,6 +118,7 @@ impl Case {
             keys,
             mask: None,
             bias: None,
+            modifiers: Modifiers::default(),
             lse: true,
             float32_out: false,
             arrangements: [Arrangement::Contiguous; 4],
@@ -153,6 +156,10 @@ impl Case {
 
     pub fn widths(self, width: usize, v_width: usize) -> Self {
         Self { width, v_width, ..self }
+    }
+
+    pub fn attention(&self) -> Attention {
+        self.modifiers.apply(self.options.into())
     }
 
     pub fn batch(&self) -> usize {

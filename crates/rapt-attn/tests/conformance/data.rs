@@ -47,6 +47,7 @@ impl Data {
         for (operand, table) in [(Operand::Mask, case.mask), (Operand::Bias, case.bias)] {
             inputs.extend(table.map(|table| (operand, fill_table(case, table, [&queries, &keys], rng))));
         }
+        inputs.extend(case.modifiers.inputs(case, rng));
         inputs.extend(Placement::operands(case, &queries, &keys));
         if case.options.dropout > 0.0 {
             let mut seed = Buffer::new(DType::I64, [1; 4], &[], Arrangement::Contiguous);
@@ -90,7 +91,10 @@ impl Data {
 
         let [q, k, v, _] = case.arrangements;
         let bias = case.bias.map_or(Arrangement::Contiguous, |table| table.arrangement);
-        for (operand, arrangement) in [(Operand::DQ, q), (Operand::DK, k), (Operand::DV, v), (Operand::DBias, bias)] {
+        let others = [Operand::DSinks, Operand::DTable0, Operand::DTable1].map(|it| (it, case.modifiers.arrangement));
+        for (operand, arrangement) in
+            [(Operand::DQ, q), (Operand::DK, k), (Operand::DV, v), (Operand::DBias, bias)].into_iter().chain(others)
+        {
             let primal = operand.primal().and_then(|primal| self.inputs.get(&primal));
             let Some(primal) = primal.filter(|_| backward.gradients.contains(&operand)) else { continue };
             let dtype = if backward.float32_gradients { DType::F32 } else { primal.dtype() };

@@ -11,6 +11,7 @@ mod faults;
 mod inference;
 mod invariance;
 mod merge;
+mod modifiers;
 mod placement;
 mod random;
 mod refusals;
@@ -18,6 +19,7 @@ mod serving;
 mod splits;
 mod target;
 mod training;
+mod variants;
 
 /// Makes a test of each function that takes a [`target::Target`].
 macro_rules! tests {
@@ -115,6 +117,15 @@ mod cpu {
         Cpu
     );
     suite!(#[cfg(test)] Cpu: faults::more_entries_than_a_grid_axis_holds, training::gradients_of_very_many_entries);
+    tests!(#[cfg(test)] Cpu:
+        variants::every_variant_with_every_option,
+        variants::every_variant_in_training,
+        variants::hidden_blocks_are_skipped,
+        variants::sinks_of_any_size,
+        variants::windowed_rows_have_the_same_bits_in_any_call,
+        variants::traced_operations_match_rust,
+        variants::windows_and_chunks_lie_where_documented,
+    );
 }
 
 mod simulator {
@@ -124,6 +135,7 @@ mod simulator {
     );
     suite!(#[cfg(test)] Simulator:
         random::every_tile_class,
+        variants::variants_without_kernels_are_refused,
         splits::packed_heads_of_any_group,
         splits::keys_split_in_every_way,
         splits::hard_scores_survive_splitting,

@@ -43,47 +43,31 @@ pub fn every_option(target: Target) {
     target.verify(at_random_sizes(target, structures(target, 2, count)));
 }
 
-/// Also with `qv`, and with batch invariance.
 pub fn every_option_with_pages(target: Target) {
-    let paged = |mut case: Case| {
-        let rng = &mut Rng::with_seed(!case.seed);
-        let form = Form::Paged { size: pick(rng, &[1, 2, 7, 16, 16, 48, 64, 128, 256, 300]), listed: one_in(rng, 3) };
-        case.keys = Side { form, used: true, ..case.keys };
-        (case.qv, case.options.batch_invariant) = (one_in(rng, 5), one_in(rng, 4));
-        case
-    };
     let count = if target == Target::Cpu { 60 } else { 20 };
     target.verify(at_random_sizes(target, structures(target, 7, count).map(paged)));
 }
 
 pub fn every_option_in_training(target: Target) {
-    let trained = |case: Case| {
-        let rng = &mut Rng::with_seed(!case.seed);
-        let mut backward = Backward {
-            float32_gradients: one_in(rng, 5),
-            dout: pick(rng, &[Contiguous, Contiguous, Transposed, Scalar, Expanded, Offset(1), Sparse, Reversed]),
-            dlse: one_in(rng, 3),
-            from_lse: one_in(rng, 5),
-            ..Backward::default()
-        };
-        if one_in(rng, 3) {
-            backward.gradients.retain(|_| rng.bool());
-        }
-        Case { backward: Some(backward), ..case.dropout(pick(rng, &[0.0, 0.0, 0.1, 0.5])) }
-    };
     let count = if target == Target::Gpu { 32 } else { 50 };
-    let mut cases = at_random_sizes(target, structures(target, 6, count).map(trained));
+    target.verify_training(training_cases(target, structures(target, 6, count).map(trained)));
+}
+
+/// [`at_random_sizes`], for structures that have a backward pass.
+pub fn training_cases(target: Target, structures: impl Iterator<Item = Case>) -> Vec<Case> {
+    let mut cases = at_random_sizes(target, structures);
     // The LSE cannot stand in for the statistics of large scores.
     for case in cases.iter_mut().filter(|case| case.backward.as_ref().is_some_and(|backward| backward.from_lse)) {
         case.amplitude = NORMAL;
     }
-    // On only a few rows, unfused float32 attention is sometimes nearly exact by luck, and is then no yardstick.
-    cases.retain(|Case { dtype, heads, queries, keys, .. }| {
-        let rows =
-            queries.lengths.iter().zip(&keys.lengths).filter(|&(_, &keys)| keys > 1).map(|(rows, _)| rows * heads);
-        *dtype != DType::F32 || rows.sum::<usize>() >= 64
-    });
-    target.verify_training(cases);
+    cases.retain(has_yardstick);
+    cases
+}
+
+/// On only a few rows, unfused float32 attention is sometimes nearly exact by luck, and is then no yardstick.
+pub fn has_yardstick(Case { dtype, heads, queries, keys, .. }: &Case) -> bool {
+    let rows = queries.lengths.iter().zip(&keys.lengths).filter(|&(_, &keys)| keys > 1).map(|(rows, _)| rows * heads);
+    *dtype != DType::F32 || rows.sum::<usize>() >= 64
 }
 
 /// Cases small enough for the reference would seldom get the tile classes that are meant for large ones.
@@ -192,9 +176,34 @@ fn common_structures() -> impl Iterator<Item = Case> {
     plain.into_iter().chain([packed]).flat_map(|case| [case.clone().causal(), case])
 }
 
-fn structures(target: Target, family: u64, count: usize) -> impl Iterator<Item = Case> {
+pub fn structures(target: Target, family: u64, count: usize) -> impl Iterator<Item = Case> {
     let count = count * setting("RAPT_CASES").unwrap_or(1) as usize;
     (0..count).map(move |n| structure(target, &mut seeded(family, n)))
+}
+
+/// The same options over pages, sometimes with `qv` or batch invariance.
+pub fn paged(mut case: Case) -> Case {
+    let rng = &mut Rng::with_seed(!case.seed);
+    let form = Form::Paged { size: pick(rng, &[1, 2, 7, 16, 16, 48, 64, 128, 256, 300]), listed: one_in(rng, 3) };
+    case.keys = Side { form, used: true, ..case.keys };
+    (case.qv, case.options.batch_invariant) = (one_in(rng, 5), one_in(rng, 4));
+    case
+}
+
+/// The same options with a backward pass, and sometimes dropout.
+pub fn trained(case: Case) -> Case {
+    let rng = &mut Rng::with_seed(!case.seed);
+    let mut backward = Backward {
+        float32_gradients: one_in(rng, 5),
+        dout: pick(rng, &[Contiguous, Contiguous, Transposed, Scalar, Expanded, Offset(1), Sparse, Reversed]),
+        dlse: one_in(rng, 3),
+        from_lse: one_in(rng, 5),
+        ..Backward::default()
+    };
+    if one_in(rng, 3) {
+        backward.gradients.retain(|_| rng.bool());
+    }
+    Case { backward: Some(backward), ..case.dropout(pick(rng, &[0.0, 0.0, 0.1, 0.5])) }
 }
 
 /// A case's options, without its sizes.
@@ -247,7 +256,7 @@ fn structure(target: Target, rng: &mut Rng) -> Case {
     }
 }
 
-fn at_random_sizes(target: Target, structures: impl Iterator<Item = Case>) -> Vec<Case> {
+pub fn at_random_sizes(target: Target, structures: impl Iterator<Item = Case>) -> Vec<Case> {
     let (sizes, limits) = match target {
         Target::Cpu => (3, Limits { batch: 5, length: 600, work: 12_000_000 }),
         Target::Simulator => (4, Limits { batch: 3, length: 450, work: 25_000_000 }),

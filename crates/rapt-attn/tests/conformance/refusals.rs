@@ -323,3 +323,41 @@ fn the_accuracy_check_notices_wrong_gradients() {
         assert!(!accuracy.passes() && accuracy.worst == index, "{operand}: {accuracy}");
     }
 }
+
+#[test]
+fn bad_variants() {
+    let plan_with =
+        |attention: Attention, changes: &[Entry]| attention.plan_raw(&Device::cpu(), &specs(DENSE, changes)?);
+    let plain = Attention::new;
+    assert_refused(plan_with(plain().chunk(0), &[]), "chunk is 0, but must be at least 1");
+    for cap in [0.0, -1.0, f64::NAN, f64::INFINITY] {
+        assert_refused(
+            plan_with(plain().softcap(cap), &[]),
+            &format!("softcap is {cap}, but must be from 1e-30 to 1e30"),
+        );
+    }
+    let backward = [(DOut, F16, &[2, 5, 4, 16][..]), (Lse, F32, &[2, 4, 5])];
+    let cases: &[(&[Entry], &str)] = &[
+        (&[(AlibiSlopes, F32, &[2])], "alibi_slopes has shape [2], but must be [Hq] = [4] or [B, Hq] = [2, 4]"),
+        (&[(AlibiSlopes, I32, &[4])], "alibi_slopes has dtype int32, but it must be a float type"),
+        (&[(Sinks, F32, &[2, 4])], "sinks has shape [2, 4], but must be [Hq] = [4]"),
+        (&[backward[0], backward[1], (DSinks, F32, &[4])], "dsinks was asked for, but the call has no sinks"),
+        (&[backward[0], backward[1], (Sinks, F32, &[4]), (DSinks, F32, &[1])], "dsinks has shape [1], but must be [4]"),
+        (&[(Table1, F32, &[4])], "table1 was given, but no score_mod or mask_mod reads it"),
+    ];
+    cases.iter().for_each(|(changes, expected)| assert_refused(plan(DENSE, changes), expected));
+
+    let reads_integers = plain().mask_mod(|at| at.int(Table0, [at.key]).gt(0));
+    let cases: &[(&[Entry], &str)] = &[
+        (&[], "table0 is missing; mask_mod reads it"),
+        (&[(Table0, F32, &[7])], "table0 has dtype float32, but it must be int32 or int64, as mask_mod reads it"),
+        (&[(Table0, I32, &[2, 7])], "table0 has shape [2, 7], but mask_mod indexes it along 1 axes"),
+        (&[(Table0, I32, &[0])], "table0 has shape [0], but mask_mod reads it, so it needs an element"),
+        (&[backward[0], backward[1], (Table0, I32, &[7]), (DTable0, F32, &[7])], "only floats have gradients"),
+    ];
+    cases.iter().for_each(|(changes, expected)| assert_refused(plan_with(reads_integers.clone(), changes), expected));
+    let reads_q = plain().score_mod(|_, at| at.float(Q, [at.key]));
+    assert_refused(plan_with(reads_q, &[]), "score_mod reads q, but may read only table0 to table3");
+    let long = plain().score_mod(|score, _| (0..256).fold(score, |x, _| x.tanh()));
+    assert_refused(plan_with(long, &[]), "score_mod takes 257 steps, but may take at most 256");
+}

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, RwLock};
 use std::{env, thread};
 
-use rapt_attn::{Accuracy, Attention, DType, Device, Operand, Operands, Plan};
+use rapt_attn::{Accuracy, DType, Device, Operand, Operands, Plan};
 
 use crate::buffer::Buffer;
 use crate::case::Case;
@@ -99,7 +99,7 @@ impl Trial {
     pub fn plan(&mut self) -> rapt_attn::Result<(&Plan, &mut Data)> {
         let plan = self.plan.take().map(Ok).unwrap_or_else(|| {
             let _shared = PLANNING.read();
-            Attention::from(self.case.options).plan(&self.device, &self.data.tensors())
+            self.case.attention().plan(&self.device, &self.data.tensors())
         })?;
         Ok((self.plan.insert(plan), &mut self.data))
     }
@@ -128,7 +128,7 @@ impl Trial {
         let tensors = &mut self.data.backward_tensors();
         let plan = {
             let _shared = PLANNING.read();
-            Attention::from(self.case.options).plan(&self.device, tensors)
+            self.case.attention().plan(&self.device, tensors)
         };
         let plan = plan.and_then(|plan| plan.run(tensors).map(|()| plan)).unwrap_or_else(|error| panic!("{error}"));
         assert!(self.data.gradients.values().all(Buffer::gaps_are_intact), "memory around a gradient was written");
@@ -146,7 +146,9 @@ impl Trial {
             assert_eq!(accuracy.undefined, 0, "{operand} has no finite answer");
             assert!(accuracy.passes(), "{operand}{worst:?} is {}: {accuracy}, with {plan}", gradient.get(worst));
             let side = if operand == Operand::DQ { &self.data.queries } else { &self.data.keys };
-            for index @ [entry, _, slot, _] in gradient.indices().filter(|_| operand != Operand::DBias) {
+            for index @ [entry, _, slot, _] in
+                gradient.indices().filter(|_| matches!(operand, Operand::DQ | Operand::DK | Operand::DV))
+            {
                 let is_sound = gradient.get(index) == 0.0 || side.is_occupied(entry, slot);
                 assert!(is_sound, "{operand}{index:?} is padding, but not zero");
             }
