@@ -105,7 +105,7 @@ def test_bad_packing(qkv, axis, error, message):
 def test_every_option_is_documented_or_refused():
     parameters = inspect.signature(ra.attention).parameters
     not_built = [name for name in parameters if f"    {name}: " not in ra.attention.__doc__]
-    assert "softcap" in not_built
+    assert "score_mod" in not_built
     for name in not_built:
         with pytest.raises(NotImplementedError, match=f"does not support {name} yet"):
             ra.attention(Q, K, V, **{name: 1})

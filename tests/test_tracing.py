@@ -183,13 +183,13 @@ def test_opcheck(device, form):
 
     def shared(*tensors):
         q, k, v = (*tensors[:-1], None, None)[:3]
-        inputs = (q, k, v, None, tensors[-1], cu, cu, None, None, None, seed, None, None, None)
-        return (*inputs, layout, None, True, "bottom-right", 0.25, False, False, axis)
+        inputs = (q, k, v, None, tensors[-1], cu, cu, None, None, None, seed, None, None, None, None, None)
+        return (*inputs, layout, None, True, "bottom-right", 0.25, None, None, None, None, False, False, axis)
 
     ra.register_torch_operators()
     forward, backward = torch.ops.rapt_attn.attention.default, torch.ops.rapt_attn.backward.default
     out, lse, stats = forward(*shared(*tensors, bias), True, True, None)
-    wanted = (True, axis is None, axis is None, True)
+    wanted = (True, axis is None, axis is None, True, False)
     for operator, arguments in [
         (forward, (*shared(*leaves(*tensors, bias)), True, True, None)),
         (backward, (*shared(*tensors, bias), out, None, stats, out, lse, *wanted)),

@@ -7,14 +7,15 @@ from ._native import OPERANDS
 Tensors = list[Any]
 """A tensor or None for each of `OPERANDS`. A forward call's list ends with `out`, or with `lse` and a status."""
 Options = tuple[Any, ...]
-"""`(layout, scale, causal, align, dropout, batch_invariant, deterministic)`."""
+"""`(layout, scale, causal, align, dropout, left, right, chunk, softcap, batch_invariant, deterministic)`."""
 Results = tuple[Any, Any, Any]
 """`(return_lse, return_stats, out_dtype)`."""
 
 BIAS, SEED, QV, PAGE_TABLE, OUT, DQ = map(OPERANDS.index, ("bias", "seed", "qv", "page_table", "out", "dq"))
+SLOPES, SINKS = map(OPERANDS.index, ("alibi_slopes", "sinks"))
 DROPOUT = 4
 
-DIFFERENTIABLE = (0, 1, 2, BIAS)
+DIFFERENTIABLE = (0, 1, 2, BIAS, SINKS)
 """Where the tensors lie whose gradients start at `DQ`."""
 
 OUTPUTS = frozenset({"out", "lse", "status", "workspace"})
@@ -37,6 +38,17 @@ def thirds(qkv: Any, axis: int) -> list[Any]:
     if not -qkv.ndim <= axis < qkv.ndim or qkv.shape[axis] != 3:
         raise ValueError(f"qkv has shape {list(qkv.shape)}, but must have an axis {axis} of size 3")
     return [qkv[(slice(None),) * (axis % qkv.ndim) + (third,)] for third in range(3)]
+
+
+def sides(window: Any) -> tuple[Any, Any]:
+    """The `left` and `right` of a window. The extension checks each."""
+    if window is None:
+        return None, None
+    if not isinstance(window, (tuple, list)):
+        raise TypeError(f"window must be a pair (left, right) or None, not {type(window).__name__}")
+    if len(window) != 2:
+        raise ValueError(f"window has {len(window)} entries, but must be a pair (left, right)")
+    return window[0], window[1]
 
 
 def merge_names(parts: int) -> list[str]:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-from ._arguments import Packed
+from ._arguments import Packed, sides
 from ._frameworks import adapter_for
 
 Tensor = TypeVar("Tensor")
 
-_NOT_BUILT = ("window", "chunk", "softcap", "alibi_slopes", "sinks", "score_mod", "mask_mod", "descale", "precision")
+_NOT_BUILT = ("score_mod", "mask_mod", "descale", "precision")
 
 
 def attention(
@@ -51,7 +51,8 @@ def attention(
     """Computes `softmax(scale * q @ k.T + bias) @ v` without storing the scores.
 
     All tensors are torch tensors on one device, or all are NumPy arrays, with any strides. The same kind comes back.
-    In torch, `out` and `lse` are differentiable with respect to q, k, v and bias.
+    In torch, `out` and `lse` are differentiable with respect to q, k, v, bias and sinks.
+    Only the CPU runs `window`, `chunk`, `softcap`, `alibi_slopes` and `sinks`.
 
     Args:
         q: Queries, `[B, Sq, Hq, D]`, or `[tokens, Hq, D]` with `cu_seqlens_q`.
@@ -61,8 +62,13 @@ def attention(
         scale: What scores are multiplied by; by default `1 / sqrt(D)`, or `1 / sqrt(D + Dv)` with `qv`.
         causal: Whether keys past the diagonal are hidden.
         align: Where each sequence's diagonal ends, or starts, when its queries and keys differ in number.
+        window: How many keys before the diagonal are visible, and how many past it; None is no limit.
+        chunk: Cuts the keys into chunks of this size, and hides all but the one that holds the diagonal.
         mask: Booleans that broadcast to `[B, Hq, Sq, Sk]`; True attends.
         bias: Floats that broadcast to `[B, Hq, Sq, Sk]`, added to the scaled scores.
+        softcap: Turns each scaled score into `softcap * tanh(score / softcap)`, before anything is added.
+        alibi_slopes: `[Hq]` or `[B, Hq]` floats, by which a score falls for each key between it and the diagonal.
+        sinks: `[Hq]` unscaled logits, which join each row's softmax and LSE, and have no value.
         dropout: The probability that a weight is dropped; the others are scaled up to match.
         seed: Decides which: an int, or one int64 on q's device. By default it is drawn from the framework's generator.
         cu_seqlens_q: `[B + 1]` boundaries of the sequences packed in `q`.
@@ -87,16 +93,14 @@ def attention(
         RuntimeError: The driver or the device failed.
     """
     # Spelled out, because a loop over the names would slow every call.
-    if (
-        window is not None or chunk is not None or softcap is not None or alibi_slopes is not None or sinks is not None
-        or score_mod is not None or mask_mod is not None or descale is not None or precision is not None
-    ):  # fmt: skip
+    if score_mod is not None or mask_mod is not None or descale is not None or precision is not None:
         raise _not_built(locals())
     tensors = [
         q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start, seed, qv, page_table,
-        page_indptr, out,
+        page_indptr, alibi_slopes, sinks, out,
     ]  # fmt: skip
-    options = (layout, scale, causal, align, dropout, batch_invariant, deterministic)
+    left, right = (None, None) if window is None else sides(window)
+    options = (layout, scale, causal, align, dropout, left, right, chunk, softcap, batch_invariant, deterministic)
     results = (return_lse, return_stats, out_dtype)
     if isinstance(q, Packed):
         tensors[0] = q.qkv

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
+from ._arguments import sides
 from ._frameworks import adapter_for
 
-_NAMES = ("q", "k", "v", "bias")
+_NAMES = ("q", "k", "v", "bias", "sinks")
 
 
 class Gradients(NamedTuple):
@@ -15,6 +16,16 @@ class Gradients(NamedTuple):
     dk: Any
     dv: Any
     dbias: Any
+
+
+class GradientsWithSinks(NamedTuple):
+    """`Gradients`, of a call that has sinks."""
+
+    dq: Any
+    dk: Any
+    dv: Any
+    dbias: Any
+    dsinks: Any
 
 
 def backward(
@@ -32,12 +43,18 @@ def backward(
     dk: Any = None,
     dv: Any = None,
     dbias: Any = None,
+    dsinks: Any = None,
     layout: Literal["bshd", "bhsd"] = "bshd",
     scale: float | None = None,
     causal: bool = False,
     align: Literal["bottom-right", "top-left"] = "bottom-right",
+    window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
     mask: Any = None,
     bias: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
     dropout: float = 0.0,
     seed: Any = None,
     cu_seqlens_q: Any = None,
@@ -47,7 +64,7 @@ def backward(
     k_start: Any = None,
     deterministic: bool = False,
     batch_invariant: bool = False,
-) -> Gradients:
+) -> Any:
     """Computes the gradients of a call of `attention`, whose inputs and options must be passed again unchanged.
 
     Args:
@@ -56,12 +73,16 @@ def backward(
         stats: What it returned for `return_stats=True`.
         lse: What it returned for `return_lse=True`. It can stand in for `stats`, but is inaccurate on huge scores.
         dlse: The gradient with respect to the LSE.
-        wrt: Which of `"q"`, `"k"`, `"v"` and `"bias"` to compute gradients for.
+        wrt: Which of `"q"`, `"k"`, `"v"`, `"bias"` and `"sinks"` to compute gradients for.
         dq: Where to write q's gradient, which is then computed whatever `wrt` says; q's dtype or float32.
         dk: Likewise, for k.
         dv: Likewise, for v.
         dbias: Likewise, for the bias, summed over the axes along which that is broadcast.
+        dsinks: Likewise, for the sinks.
         seed: With dropout, the seed that `attention` was given.
+
+    Returns:
+        The named tuple `(dq, dk, dv, dbias)`, which has `dsinks` at its end if the call has sinks.
 
     Raises:
         The same errors as `attention`.
@@ -70,11 +91,13 @@ def backward(
         raise TypeError(f'wrt must be a collection of names, such as ("q", "k"), not {type(wrt).__name__}')
     for name in wrt:
         if name not in _NAMES:
-            raise ValueError(f"wrt holds {name!r}, but may hold only 'q', 'k', 'v' and 'bias'")
-    if "bias" in wrt and bias is None:
-        raise ValueError("wrt holds 'bias', but the call has no bias")
+            raise ValueError(f"wrt holds {name!r}, but may hold only 'q', 'k', 'v', 'bias' and 'sinks'")
+    for name, tensor in (("bias", bias), ("sinks", sinks)):
+        if name in wrt and tensor is None:
+            raise ValueError(f"wrt holds {name!r}, but the call has no {name}")
 
     inputs = [q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start, seed, None, None, None]
-    tensors = [*inputs, out, lse, stats, dout, dlse, dq, dk, dv, dbias]
-    options = (layout, scale, causal, align, dropout, batch_invariant, deterministic)
-    return Gradients(*adapter_for(type(q)).backward(tensors, options, [name in wrt for name in _NAMES]))
+    tensors = [*inputs, alibi_slopes, sinks, out, lse, stats, dout, dlse, dq, dk, dv, dbias, dsinks]
+    options = (layout, scale, causal, align, dropout, *sides(window), chunk, softcap, batch_invariant, deterministic)
+    gradients = adapter_for(type(q)).backward(tensors, options, [name in wrt for name in _NAMES])
+    return Gradients(*gradients[:-1]) if sinks is None else GradientsWithSinks(*gradients)

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from . import _native
-from ._arguments import DIFFERENTIABLE, FORWARD_OPERANDS, OUT, QV, Options, Results, Tensors
+from ._arguments import DIFFERENTIABLE, FORWARD_OPERANDS, OUT, QV, SLOPES, Options, Results, Tensors, sides
 from ._frameworks import adapter_for
 
 
@@ -19,7 +19,7 @@ class Plan:
         self._adapter = adapter_for(type(tensors[0]))
         self.status = self._adapter.new_status(tensors[0])
         self._tensors = dict(zip(FORWARD_OPERANDS, [*tensors, self.status], strict=True))
-        self._trainable = [tensors[place] for place in (*DIFFERENTIABLE, QV, OUT) if tensors[place] is not None]
+        self._trainable = [tensors[place] for place in (*DIFFERENTIABLE, QV, SLOPES, OUT) if tensors[place] is not None]
         self._native: _native.Planned = self._adapter.plan(self._tensors, options, results)
         self._options, self._results = options, self._native.results
         self.workspace_size = self._native.workspace_size
@@ -67,8 +67,13 @@ def plan(
     scale: float | None = None,
     causal: bool = False,
     align: Literal["bottom-right", "top-left"] = "bottom-right",
+    window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
     mask: Any = None,
     bias: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     seqused_q: Any = None,
@@ -91,6 +96,6 @@ def plan(
         lse: Where to write the LSE. It implies `return_lse`.
     """
     lengths = [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start]
-    tensors = [q, k, v, mask, bias, *lengths, None, qv, page_table, page_indptr, out, lse]
-    options = (layout, scale, causal, align, 0.0, batch_invariant, False)
+    tensors = [q, k, v, mask, bias, *lengths, None, qv, page_table, page_indptr, alibi_slopes, sinks, out, lse]
+    options = (layout, scale, causal, align, 0.0, *sides(window), chunk, softcap, batch_invariant, False)
     return Plan(tensors, options, (lse is not None or return_lse, False, out_dtype))

@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyFloat, PyString, PyTuple};
+use pyo3::types::{PyBool, PyFloat, PyInt, PyString, PyTuple};
 use rapt_attn::{DType, Error, Options};
 
 use crate::error::raise;
@@ -28,8 +28,10 @@ impl Results {
 }
 
 pub fn options(options: &Bound<PyTuple>) -> PyResult<Options> {
-    let [layout, scale, causal, align, dropout, batch_invariant, deterministic]: [Bound<PyAny>; 7] =
-        options.extract()?;
+    let [layout, scale, causal, align, dropout, left, right, chunk, softcap, batch_invariant, deterministic]: [Bound<
+        PyAny,
+    >;
+        11] = options.extract()?;
     Ok(Options {
         layout: choice("layout", &layout)?,
         scale: optional_number("scale", &scale)?,
@@ -38,7 +40,10 @@ pub fn options(options: &Bound<PyTuple>) -> PyResult<Options> {
         dropout: optional_number("dropout", &dropout)?.unwrap_or(0.0),
         deterministic: flag("deterministic", &deterministic)?,
         batch_invariant: flag("batch_invariant", &batch_invariant)?,
-        ..Options::default()
+        window: (optional_count("window[0]", &left, 0)?, optional_count("window[1]", &right, 0)?),
+        chunk: optional_count("chunk", &chunk, 1)?,
+        softcap: optional_number("softcap", &softcap)?,
+        v_in_k: false,
     })
 }
 
@@ -57,6 +62,23 @@ fn optional_number(name: &str, value: &Bound<PyAny>) -> PyResult<Option<f64>> {
         return value.extract();
     }
     Err(wrong_type(name, "a float or None", value))
+}
+
+fn optional_count(name: &str, value: &Bound<PyAny>, least: usize) -> PyResult<Option<usize>> {
+    if value.is_none() {
+        return Ok(None);
+    }
+    let is_integral = || value.is_instance(&value.py().import("numbers")?.getattr("Integral")?);
+    if value.is_instance_of::<PyBool>() || !(value.is_instance_of::<PyInt>() || is_integral()?) {
+        return Err(wrong_type(name, "an int or None", value));
+    }
+    if value.lt(least)? {
+        return Err(PyValueError::new_err(format!(
+            "{name} is {value}, but must be at least {least}, or None for no limit"
+        )));
+    }
+    // A count past any length is no limit.
+    Ok(Some(value.extract().unwrap_or(usize::MAX)))
 }
 
 fn float_dtype<'py>(framework: &Framework<'py>, name: &str, value: &Bound<'py, PyAny>) -> PyResult<DType> {

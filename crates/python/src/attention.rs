@@ -6,8 +6,8 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use rapt_attn::Operand::{
-    Bias, CuSeqlensK, CuSeqlensQ, DBias, DK, DLse, DOut, DQ, DV, K, KStart, Lse, Mask, Out, PageIndptr, PageTable, Q,
-    Qv, Seed, SequsedK, SequsedQ, Stats, Status, V,
+    AlibiSlopes, Bias, CuSeqlensK, CuSeqlensQ, DBias, DK, DLse, DOut, DQ, DSinks, DV, K, KStart, Lse, Mask, Out,
+    PageIndptr, PageTable, Q, Qv, Seed, SequsedK, SequsedQ, Sinks, Stats, Status, V,
 };
 use rapt_attn::{Attention, Device, Operand, Operands, Options, Plan, TensorSpec};
 
@@ -18,11 +18,28 @@ use crate::framework::{Allocator, Framework};
 use crate::plans::{self, Request};
 
 /// The tensors that both passes' lists start with.
-pub const SHARED: [Operand; 16] = [
-    Q, K, V, Mask, Bias, CuSeqlensQ, CuSeqlensK, SequsedQ, SequsedK, KStart, Seed, Qv, PageTable, PageIndptr, Out, Lse,
+pub const SHARED: [Operand; 18] = [
+    Q,
+    K,
+    V,
+    Mask,
+    Bias,
+    CuSeqlensQ,
+    CuSeqlensK,
+    SequsedQ,
+    SequsedK,
+    KStart,
+    Seed,
+    Qv,
+    PageTable,
+    PageIndptr,
+    AlibiSlopes,
+    Sinks,
+    Out,
+    Lse,
 ];
 /// What follows in a backward call's list.
-pub const BACKWARD: [Operand; 7] = [Stats, DOut, DLse, DQ, DK, DV, DBias];
+pub const BACKWARD: [Operand; 8] = [Stats, DOut, DLse, DQ, DK, DV, DBias, DSinks];
 
 /// The tensors of a forward call's list, which may end early.
 pub fn forward_operands() -> impl Iterator<Item = Operand> {

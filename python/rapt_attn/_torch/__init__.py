@@ -54,7 +54,7 @@ def backward(tensors: Tensors, options: Options, wanted: Sequence[bool]) -> list
         return autograd.backward(tensors[:DQ], options, wanted, None)
     if traced or needs_gradient(tensors):
         raise NotImplementedError(
-            "dq, dk, dv and dbias cannot be passed while autograd or a tracer is recording; "
+            "dq, dk, dv, dbias and dsinks cannot be passed while autograd or a tracer is recording; "
             "call backward eagerly under torch.no_grad(), or let it allocate them"
         )
     gradients = direct.backward(tensors, options, wanted, None)

@@ -10,7 +10,7 @@ from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
-from .._arguments import BIAS, DIFFERENTIABLE, OUT, PAGE_TABLE, QV, Options, Results, Tensors, thirds
+from .._arguments import BIAS, DIFFERENTIABLE, OUT, PAGE_TABLE, QV, SINKS, SLOPES, Options, Results, Tensors, thirds
 from . import direct, operators
 from .checks import is_traced, needs_gradient, refuse_gradient
 
@@ -19,12 +19,16 @@ def attention(inputs: Tensors, options: Options, results: Results, axis: int | N
     """The forward pass, where autograd or a tracer records it."""
     # A mapped tensor does not show that it needs a gradient.
     saves = not traced or needs_gradient(inputs) or (torch.is_grad_enabled() and _are_functorch_transforms_active())
+    if inputs[SLOPES] is not None and needs_gradient([inputs[SLOPES]]):
+        _refuse_slopes()
     if inputs[PAGE_TABLE] is not None:
         refuse_gradient("a paged cache", inputs)
     elif saves and inputs[QV] is not None:
         inputs, axis = _with_qv_joined(inputs if axis is None else thirds(inputs[0], axis) + inputs[3:]), None
     if not traced:
-        return _apply_eager(inputs[0], inputs[1], inputs[2], inputs[BIAS], (inputs, options, results, axis))
+        return _apply_eager(
+            inputs[0], inputs[1], inputs[2], inputs[BIAS], inputs[SINKS], (inputs, options, results, axis)
+        )
     return_lse, return_stats, out_dtype = results
     arguments = (*inputs, *options, axis, return_lse, return_stats or saves, out_dtype)
     outputs = route(_Transformed, operators.attention)(*arguments)
@@ -84,10 +88,16 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    if ctx.needs_input_grad[SLOPES]:
+        _refuse_slopes()
     wanted = [ctx.needs_input_grad[place] for place in DIFFERENTIABLE]
     found = _gradients(ctx, wanted, incoming[0], incoming[1] if ctx.has_lse else None)
     by_place = dict(zip(DIFFERENTIABLE, found, strict=True))
     return tuple(by_place.get(place) for place in range(len(ctx.needs_input_grad)))
+
+
+def _refuse_slopes() -> NoReturn:
+    raise NotImplementedError("alibi_slopes requires grad, but has no gradient; detach it, or learn a bias instead")
 
 
 def refuse_twice(ctx: Any, *gradients: Any) -> NoReturn:
@@ -102,7 +112,9 @@ class _Eager(Function):
     """Torch's cost grows with the arguments and the results that it sees, so it sees few."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, call: tuple[Any, ...]) -> Any:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, call: tuple[Any, ...]
+    ) -> Any:
         inputs, options, (return_lse, return_stats, out_dtype), axis = call
         outputs = direct.attention(inputs, options, (return_lse, True, out_dtype), axis)
         _keep(ctx, inputs, options, axis, outputs[0], outputs[-1])
@@ -114,7 +126,7 @@ class _Eager(Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, _: None = None) -> Any:
         # The statistics get no gradient, so a second one that is not None is the LSE's.
-        return *_gradients(ctx, ctx.needs_input_grad[:4], dout, dlse), None
+        return *_gradients(ctx, ctx.needs_input_grad[:5], dout, dlse), None
 
 
 # `Function.apply` first looks for transforms, which are known to be off.

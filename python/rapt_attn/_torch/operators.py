@@ -18,6 +18,7 @@ from . import direct
 
 _OPTIONS = (
     *("str layout", "float? scale", "bool causal", "str align", "float? dropout"),
+    *("int? left", "int? right", "int? chunk", "float? softcap"),
     *("bool batch_invariant", "bool deterministic"),
 )
 _SHARED = ("Tensor q", *(f"Tensor? {name}" for name in _native.OPERANDS[1:OUT]), *_OPTIONS, "int? axis")
