@@ -118,7 +118,7 @@ impl Call<'_> {
         let primal = gradient.primal().unwrap_or(gradient);
         let dtype = self.specs[primal].dtype();
         ensure!(
-            dtype.rounding() > 0.0,
+            matches!(dtype, F16 | BF16 | F32 | F64),
             "{gradient} was asked for, but {primal} is {dtype}; only floats have gradients"
         );
         check_dtype(gradient, &self.specs[gradient], &[dtype, F32], &format!("float32 or the same as {primal}'s"))
