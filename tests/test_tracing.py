@@ -201,11 +201,11 @@ def test_opcheck_of_the_serving_operators():
     (q, k, v), (_, k_new, v_new), used = qkv(), qkv(keys=3), torch.tensor([53, 7])
     out, lse = ra.attention(q, k, v, return_lse=True)
     parts, status, ops = [out, -out, lse, lse + 1], torch.zeros(1, dtype=torch.int64), torch.ops.rapt_attn
-    options = ("bshd", None, True, "bottom-right", 0.0, False, False, None)
+    options = ("bshd", None, True, "bottom-right", 0.0, None, None, None, None, False, False, None)
     for operator, arguments in [
         (ops.merge, (leaves(*parts), "bshd", torch.float32)),
         (ops.merge_backward, (parts, "bshd", out, lse, [True, False, False, True])),
         (ops.append, (k, v, k_new, v_new, None, None, used, *[None] * 9, status, "bshd", "halves")),
-        (ops.attention_into, (q, k, v, *[None] * 11, *options, out, lse, status)),
+        (ops.attention_into, (q, k, v, *[None] * 13, *options, out, lse, status)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
