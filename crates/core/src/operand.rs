@@ -173,7 +173,7 @@ impl<T> Operands<T> {
 
     /// The entries that are present.
     pub fn iter(&self) -> impl Iterator<Item = (Operand, &T)> {
-        Operand::ALL.into_iter().filter_map(|operand| Some((operand, self.get(operand)?)))
+        Operand::ALL.iter().zip(&self.0).filter_map(|(&operand, entry)| Some((operand, entry.as_ref()?)))
     }
 
     /// Applies `f` to each entry.
@@ -184,7 +184,7 @@ impl<T> Operands<T> {
 
 impl<T> Default for Operands<T> {
     fn default() -> Self {
-        Self(Operand::ALL.map(|_| None))
+        Self([const { None }; _])
     }
 }
 

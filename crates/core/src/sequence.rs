@@ -15,14 +15,17 @@ pub trait Integer: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output =
 }
 
 impl Integer for i64 {
+    #[inline]
     fn constant(value: i32) -> Self {
         value.into()
     }
 
+    #[inline]
     fn clamped(self, low: Self, high: Self) -> Self {
         self.clamp(low, high)
     }
 
+    #[inline]
     fn quotient(self, divisor: Self) -> Self {
         self / divisor
     }

@@ -18,20 +18,25 @@ pub(crate) struct Sequence {
     /// The slots of its keys.
     pub keys: Range<usize>,
     visibility: Visibility,
-    band: Band<i64>,
+    /// None without a window or chunks, which spares each row their tests.
+    band: Option<Band<i64>>,
 }
 
 impl Sequence {
     /// The keys that `query` sees by position.
     #[inline(always)]
     pub fn keys_of(&self, query: usize) -> Range<usize> {
-        let keys = self.visibility.keys_of(self.band, query as i64, self.queries.len() as i64, self.keys.len() as i64);
+        let (query, queries, keys) = (query as i64, self.queries.len() as i64, self.keys.len() as i64);
+        let keys = match self.band {
+            Some(band) => self.visibility.keys_of(band, query, queries, keys),
+            None => 0..self.visibility.key_end(query, queries, keys),
+        };
         keys.start as usize..keys.end as usize
     }
 
     /// A bound on how many keys one query sees.
     pub fn breadth(&self) -> usize {
-        let Band { left, right, chunk } = self.band;
+        let Band { left, right, chunk } = self.band.unwrap_or_default();
         let window =
             left.zip(if self.visibility.causal { Some(0) } else { right }).map(|(left, right)| left + right + 1);
         [window, chunk].into_iter().flatten().fold(self.keys.len(), |most, limit| most.min(limit as usize))
@@ -69,7 +74,7 @@ pub(crate) fn locate(
         queries: slots(&problem.queries, index, Operand::Q),
         keys: slots(&problem.keys, index, Operand::K),
         visibility: problem.visibility,
-        band: problem.band,
+        band: Some(problem.band).filter(|&band| band != Band::default()),
     };
     let mut sequences: Vec<_> =
         (0..problem.batch).map(sequence).filter(|sequence| !sequence.queries.is_empty()).collect();

@@ -94,7 +94,8 @@ impl<'a> Tile<'a> {
     /// The keys of `block` that any of `rows` sees by position, from a multiple of [`KEY_STEP`] on, as `block` starts.
     #[inline(always)]
     pub fn keys(&self, rows: Range<usize>, block: &Range<usize>) -> Range<usize> {
-        let [first, last] = [rows.start, rows.end - 1].map(|row| self.sequence.keys_of(self.position(row).query));
+        let first = self.sequence.keys_of(self.position(rows.start).query);
+        let last = self.sequence.keys_of(self.position(rows.end - 1).query);
         let (start, end) = (first.start.max(block.start), last.end.min(block.end));
         if start < end { start - start % KEY_STEP..end } else { 0..0 }
     }
@@ -124,9 +125,10 @@ impl<'a> Tile<'a> {
             (page, first.saturating_sub(column * size)..size.min(keys.end - column * size))
         });
         let (of_k, of_v) = lists.vectors.split_at_mut(lists.stride);
-        [(Operand::K, of_k), (Operand::V, of_v)].map(|(operand, list)| {
-            Matrix::new(tensors[operand], self.kv_head, block.len(), runs.clone(), bytemuck::cast_slice_mut(list))
-        })
+        [
+            Matrix::new(tensors[Operand::K], self.kv_head, block.len(), runs.clone(), bytemuck::cast_slice_mut(of_k)),
+            Matrix::new(tensors[Operand::V], self.kv_head, block.len(), runs, bytemuck::cast_slice_mut(of_v)),
+        ]
     }
 }
 

@@ -55,14 +55,15 @@ impl<'a> Scorer<'a> {
     ) -> Option<Range<usize>> {
         let keys = Some(tile.keys(band.clone(), block)).filter(|keys| !keys.is_empty())?;
         let Some(mask) = &self.mask else { return Some(keys) };
-        for position in tile.positions(band) {
-            mask.run(isa, Run::new::<I>(tile, position, &keys), registers);
+        let mut shows = |position, keys: &Range<usize>| {
+            mask.run(isa, Run::new::<I>(tile, position, keys), registers);
             let truths: &[f32] = bytemuck::cast_slice(&registers[mask.steps() - 1]);
-            if truths[tile.visible(position, &keys)].iter().fold(false, |any, &truth| any | (truth != 0.0)) {
-                return Some(keys);
-            }
-        }
-        None
+            truths[tile.visible(position, keys)].iter().fold(false, |any, &truth| any | (truth != 0.0))
+        };
+        // Most masks show one of the first few scores, and then cost almost nothing here.
+        let is_seen = shows(tile.position(band.start), &(keys.start..keys.end.min(keys.start + I::LANES)))
+            || tile.positions(band).any(|position| shows(position, &keys));
+        is_seen.then_some(keys)
     }
 
     /// Replaces the products of a band's rows with `keys` by their scores, which are −∞ for hidden keys.
