@@ -103,15 +103,19 @@ impl ElementRow {
 
     /// An element of type `dtype`, as a float.
     pub fn read(self, column: I32, dtype: DType) -> F32 {
+        decode(self.fetch(column, dtype), dtype)
+    }
+
+    /// Starts reading an element, for [`decode`].
+    pub fn fetch(self, column: I32, dtype: DType) -> U32 {
         let element = self.at(column);
-        match dtype {
-            DType::Bool => element.load_bytes(1).eq(0).select(0.0, 1.0),
-            DType::F16 => element.load_bytes(2).unpack(Half::F16)[0],
-            DType::BF16 => element.load_bytes(2).unpack(Half::BF16)[0],
-            DType::F32 => element.load(),
-            DType::F64 => narrow(element.load()),
-            DType::I32 | DType::I64 => unreachable!("validation admits integers only as lengths and seeds"),
-        }
+        if dtype == DType::F64 { narrow(element.load()).cast() } else { element.load_bytes(dtype.bytes()) }
+    }
+
+    /// The row from `column` on, with a stride that the assembler knows; and whether it really has that stride.
+    pub fn assume_contiguous(self, column: I32, dtype: DType) -> (Self, Pred) {
+        let stride = var(dtype.bytes() as i64);
+        (Self { start: Self { stride, ..self }.at(column), stride }, self.stride.eq(stride))
     }
 
     /// An integer of type `dtype`, saturated to 32 bits.
@@ -129,6 +133,17 @@ impl ElementRow {
             DType::F64 => element.store(value.widen_double()),
             DType::Bool | DType::I32 | DType::I64 => unreachable!("validation admits only floats as results"),
         }
+    }
+}
+
+/// A fetched element, as a float.
+pub fn decode(bits: U32, dtype: DType) -> F32 {
+    match dtype {
+        DType::Bool => bits.eq(0).select(0.0, 1.0),
+        DType::F16 => bits.unpack(Half::F16)[0],
+        DType::BF16 => bits.unpack(Half::BF16)[0],
+        DType::F32 | DType::F64 => bits.cast(),
+        DType::I32 | DType::I64 => unreachable!("validation admits integers only as lengths and seeds"),
     }
 }
 

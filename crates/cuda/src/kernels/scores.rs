@@ -3,7 +3,7 @@
 use rapt_core::{DType, Operand, Operands, ScoreOp, ScoreProgram, Visibility};
 use rapt_ptx::*;
 
-use super::addressing::{ElementRow, Elements};
+use super::addressing::{ElementRow, Elements, decode};
 use super::lengths::Extent;
 use super::schedule::{UNIT_ROWS, Unit};
 use super::softmax::Scale;
@@ -60,6 +60,27 @@ impl Captured {
         }
     }
 
+    /// The thread's entries of two rows, in a block of keys. Inside contiguous rows, each is a single instruction.
+    fn fetch(&self, rows: [ElementRow; 2], first_key: I32, columns: u32) -> [Vec<U32>; 2] {
+        let fetched = [(); 2].map(|()| (0..columns / 4).map(|_| U32::undefined()).collect::<Vec<_>>());
+        let fetch = |rows: [ElementRow; 2], column: &dyn Fn(i32) -> I32| {
+            for (row, entries) in rows.into_iter().zip(&fetched) {
+                for (index, entry) in entries.iter().enumerate() {
+                    entry.set(row.fetch(column(Accumulator::column_offset(index)), self.dtype));
+                }
+            }
+        };
+        let own_key = first_key + Accumulator::first_column();
+        let [(first, is_contiguous), (second, _)] = rows.map(|row| row.assume_contiguous(own_key, self.dtype));
+        let is_inside = (first_key + (columns as i32 - 1)).le(self.last[1]);
+        branch(
+            is_contiguous & is_inside,
+            || fetch([first, second], &var),
+            || fetch(rows, &|offset| (own_key + offset).min(self.last[1])),
+        );
+        fetched
+    }
+
     /// The entries of each of the thread's two keys.
     fn columns(&self, place: Transposed) -> [ElementRow; 2] {
         [0, 1].map(|row| self.elements.column(place.sequence, place.head, place.key(row).min(self.last[1])))
@@ -104,14 +125,11 @@ impl Scores {
 
     /// Starts reading what the score expression needs for the block at `first_key`, before its products are ready.
     pub fn fetch(&self, unit: Unit, warp_row: I32, first_key: I32, columns: u32) -> Fetched {
-        let (sequence, first_key) = (unit.sequence(), first_key + Accumulator::first_column());
         self.captured.map(|_, tensor| {
-            thread_rows(warp_row).map(|row| {
-                let query = unit.query_of(row).min(tensor.last[0]);
-                let row = tensor.elements.row(sequence, unit.head_of(row), query);
-                let keys = (0..columns as usize / 4).map(|index| first_key + Accumulator::column_offset(index));
-                keys.map(|key| row.read(key.min(tensor.last[1]), tensor.dtype)).collect()
-            })
+            let rows = thread_rows(warp_row).map(|row| {
+                tensor.elements.row(unit.sequence(), unit.head_of(row), unit.query_of(row).min(tensor.last[0]))
+            });
+            tensor.fetch(rows, first_key, columns)
         })
     }
 
@@ -151,7 +169,7 @@ impl Scores {
 }
 
 /// Each captured tensor's entries for a thread's two rows of a block.
-pub type Fetched = Operands<[Vec<F32>; 2]>;
+pub type Fetched = Operands<[Vec<U32>; 2]>;
 
 pub struct WarpScores<'a> {
     scores: &'a Scores,
@@ -169,7 +187,7 @@ impl WarpScores<'_> {
 
     /// Turns the products of the block that starts at `first_key` into the softmax's input.
     pub fn modify(&self, block: &Accumulator, first_key: I32, fetched: &Fetched) {
-        self.scores.evaluate(block, |_, operand, row, index| fetched[operand][row][index]);
+        self.scores.evaluate(block, |tensor, operand, row, index| decode(fetched[operand][row][index], tensor.dtype));
         when((first_key + block.columns() as i32).gt(self.shared_end), || self.hide(block, first_key));
     }
 
