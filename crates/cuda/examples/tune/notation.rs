@@ -1,8 +1,8 @@
 //! Reads problems and tilings.
 //!
 //! A tiling is letters with numbers: `c` consumers, `n` keys in a block, `w` keys in a narrow block, `s` stages, `q`
-//! query slots, `p` staged panels, `z` swizzle bytes, `r` residents, `h` most packing, and `k` CTAs in a cluster or `g` rounds of pieces
-//! in the workspace; and the flags `t` (turns) and `o` (overlap).
+//! query slots, `p` staged panels, `z` swizzle bytes, `r` residents, `h` most packing, and `k` CTAs in a cluster or
+//! `g` rounds of pieces in the workspace; and the flags `t` (turns) and `o` (overlap).
 
 use rapt_core::{DType, Layout, Operand, Operands, Options, Problem, TensorSpec};
 use rapt_cuda::{Split, Swizzle, Tiling};

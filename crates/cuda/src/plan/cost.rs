@@ -2,7 +2,9 @@
 //!
 //! A tile keeps four things busy: the tensor cores, the issue slots that the softmax needs, the path from the cache,
 //! and its longest unit's own chain of waits. They overlap imperfectly, so its time is the length of the vector of the
-//! four. The constants were fitted to rank the tilings that the `tune` example times; `docs/kernels.md` says how well.
+//! four. Likewise a call takes about the longer of its tiles and of reading its keys, plus what starts and ends it.
+//!
+//! The constants were fitted to rank the tilings that the `tune` example times; `docs/kernels.md` says how well.
 
 use rapt_core::{Operand, Problem};
 use rapt_ptx::device::{CLUSTER_SIZES, Properties};
@@ -49,7 +51,7 @@ const CLUSTERED_CTA: f64 = 9.3;
 const NEXT_CTA: f64 = 1000.0;
 /// How much longer a CTA needs its multiprocessor if it has to share it.
 const SHARING: f64 = 1.9;
-/// Walking the batch, clearing the counter, the kernel that combines pieces, and what the root of their number adds to that.
+/// Walking the batch, clearing the counter, and combining: for the kernel, and times the root of a tile's pieces.
 const WALK: f64 = 2500.0;
 const CLEAR: f64 = 1600.0;
 const COMBINE: f64 = 520.0;

@@ -137,8 +137,8 @@ fn longest_run(page: usize, block: u32) -> u32 {
 }
 
 impl Cta<'_> {
-    /// The job of a thread that loads all of a CTA's only tile from contiguous memory, in the order of its use. The copy
-    /// engine would otherwise keep the first product waiting behind later blocks.
+    /// The job of a thread that loads all of a CTA's only tile from contiguous memory, in the order of its use.
+    /// The copy engine would otherwise keep the first product waiting behind later blocks.
     pub(super) fn load_in_order(&self) {
         let [k, v] = [Some(&self.k), self.v.as_ref()].map(|blocks| blocks.map(Blocks::contiguous_loader));
         self.load_queries(|unit| {
