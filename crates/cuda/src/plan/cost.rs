@@ -32,39 +32,39 @@ const HIDDEN_SHARE: f64 = 0.3;
 /// The copy engine's bytes in a clock, for rows of whole 32-byte sectors and for others.
 const COPY_RATES: [f64; 2] = [72.0, 16.0];
 
-/// What a lone consumer, whose waits nothing hides, adds for each block.
-const LONE_BLOCK: f64 = 160.0;
+/// What a lone consumer, whose waits nothing hides, adds for each block; and each idle one that must release it.
+const LONE_BLOCK: f64 = 150.0;
 
 /// The bytes in a clock that memory delivers for each multiprocessor, and that reach each group of 16 of them.
 const MEMORY_RATE: f64 = 10.0;
-const GROUP_RATE: f64 = 270.0;
+const GROUP_RATE: f64 = 280.0;
 /// Memory slows by this share for each multiple of the cache's size that is asked of it at once.
-const QUEUEING: f64 = 0.027;
-/// Every call, and the bytes of its first block that arrive in a clock.
+const QUEUEING: f64 = 0.021;
+/// Every call, and each row of each panel of its first block.
 const CALL: f64 = 3600.0;
-const FIRST_RATE: f64 = 69.0;
+const FIRST_ROW: f64 = 2.4;
 /// Starting CTAs, where those of the call before leave no room to do so early.
-const LATE_START: f64 = 260.0;
+const LATE_START: f64 = 98.0;
 /// What each CTA in a cluster adds to the start.
-const CLUSTERED_CTA: f64 = 9.3;
+const CLUSTERED_CTA: f64 = 8.9;
 /// The gap between one CTA and the next that takes its multiprocessor.
-const NEXT_CTA: f64 = 1000.0;
+const NEXT_CTA: f64 = 1500.0;
 /// How much longer a CTA needs its multiprocessor if it has to share it.
 const SHARING: f64 = 1.9;
 /// Walking the batch, clearing the counter, and combining: for the kernel, and times the root of a tile's pieces.
-const WALK: f64 = 2500.0;
-const CLEAR: f64 = 1600.0;
-const COMBINE: f64 = 520.0;
-const COMBINED_PIECE: f64 = 730.0;
+const WALK: f64 = 2800.0;
+const CLEAR: f64 = 1800.0;
+const COMBINE: f64 = 200.0;
+const COMBINED_PIECE: f64 = 780.0;
 /// Starting that kernel, where the one before leaves no room to do so early.
-const LATE_COMBINE: f64 = 1400.0;
+const LATE_COMBINE: f64 = 1500.0;
 /// Passing on partials, and their bytes in a clock in a cluster and through the workspace.
-const EXCHANGE: f64 = 400.0;
-const SENDING_RATE: f64 = 13.0;
-const SAVING_RATE: f64 = 7.2;
+const EXCHANGE: f64 = 130.0;
+const SENDING_RATE: f64 = 9.4;
+const SAVING_RATE: f64 = 8.3;
 /// Tiles by which a batch of equal sequences ends unevenly, if CTAs draw them long before they need them.
 const EARLY_DRAWS: f64 = 2.0;
-/// What a kernel that can pack and split loses on tiles that need neither.
+/// What a kernel that can split through the workspace loses on tiles that need neither.
 const GENERALITY: f64 = 1.05;
 
 /// Tiles of a stream that stand for all.
@@ -102,8 +102,9 @@ impl Estimate<'_> {
     fn overhead(&self) -> f64 {
         // The classes that never split were fitted to each other without regard to their first block.
         let first_keys = if self.tiling.split == Split::Never { 128 } else { self.tiling.block_keys };
+        let panels: u32 = self.loaded_widths().map(|width| width.div_ceil(self.tiling.swizzle.columns())).sum();
         let costs = [
-            (true, CALL + f64::from(first_keys * self.key_bytes()) / FIRST_RATE),
+            (true, CALL + f64::from(first_keys * panels) * FIRST_ROW),
             (2 * self.grid.ctas > self.places(), LATE_START),
             (matches!(self.tiling.split, Split::Workspace(_)), WALK),
             (self.grid.cluster() > 1, f64::from(self.grid.ctas) * CLUSTERED_CTA),
@@ -138,8 +139,9 @@ impl Estimate<'_> {
                 (shortest, longest) = (shortest.min(clocks), longest.max(clocks));
             }
         }
-        // In the last round some CTAs stand idle. Causal schedules end on their shortest tiles.
-        let (ctas, last) = (f64::from(ctas), if self.structure.visibility.causal { shortest } else { total / tiles });
+        // In the last round some CTAs stand idle. Persistent causal schedules end on their shortest tiles.
+        let ends_short = self.structure.visibility.causal && !matches!(self.tiling.split, Split::Cluster(_));
+        let (ctas, last) = (f64::from(ctas), if ends_short { shortest } else { total / tiles });
         let computing = longest.max(total / ctas + ((tiles / ctas).ceil() - tiles / ctas) * last);
         let computing = match self.tiling.split {
             // Packed batches end on their short sequences.
@@ -147,13 +149,16 @@ impl Estimate<'_> {
                 computing + EARLY_DRAWS * total / tiles
             }
             Split::Never => computing,
-            Split::Cluster(_) if self.tiling.residents == 1 => {
-                computing * GENERALITY + ((tiles / ctas).ceil() - 1.0) * NEXT_CTA
-            }
-            _ => computing * GENERALITY,
+            Split::Cluster(_) => computing + ((tiles / ctas).ceil() - 1.0) * NEXT_CTA,
+            Split::Workspace(_) => computing * GENERALITY,
         };
         let combining = if self.grid.pieces.slots > 0 { most_pieces.isqrt() as f64 * COMBINED_PIECE } else { 0.0 };
-        (computing.powi(8) + self.reading(batch, ctas).powi(8)).powf(0.125) + combining
+        // A last round of few CTAs cannot keep memory busy, however slow memory made the rounds before.
+        let stragglers = (tiles / ctas).fract();
+        let reading = self.reading(batch, ctas);
+        let is_static = matches!(self.tiling.split, Split::Cluster(_)) && tiles > ctas && stragglers > 0.0;
+        let reading = if is_static { reading.max(reading * (1.0 - stragglers * ctas / tiles) + last) } else { reading };
+        (computing.powi(8) + reading.powi(8)).powf(0.125) + combining
     }
 
     /// The time to read the keys and values once.
@@ -222,6 +227,7 @@ impl Estimate<'_> {
         let (Alike { queries, keys, .. }, packing) = (alike, self.packing(alike));
         let (consumers, packs) = (self.tiling.consumers as usize, self.problem.group().div_ceil(1 << packing));
         let (slab_rows, rows) = (UNIT_ROWS as usize >> packing, (queries << packing).min(UNIT_ROWS as usize));
+        let is_lone = consumers == 1 || self.tiling.split != Split::Never && self.units(alike) == 1;
         let (mut tile, mut piece_keys, mut partial_bytes) = (Demand::default(), None, 0.0);
         for index in (0..self.units(alike)).rev().skip(rank * consumers).take(consumers) {
             let last_row = ((index / packs + 1) * slab_rows).min(queries) - 1;
@@ -229,7 +235,7 @@ impl Estimate<'_> {
             let most = *piece_keys.get_or_insert(self.blocks(end).div_ceil(pieces) * self.tiling.block_keys as usize);
             let is_direct = pieces == 1 && (self.tiling.staged_panels == 0 || packing > 0);
             let direct_rows = if is_direct { rows.min(16) } else { 0 };
-            let unit = self.unit(end.min(most) as u32, direct_rows as f64 / 16.0);
+            let unit = self.unit(end.min(most) as u32, direct_rows as f64 / 16.0, is_lone);
             partial_bytes += 4.0 * rows as f64 * f64::from(self.structure.v_width);
             tile = Demand {
                 tensor: tile.tensor + unit.tensor,
@@ -244,7 +250,7 @@ impl Estimate<'_> {
     }
 
     /// `direct_share` is that of a warp's rows which it stores from registers.
-    fn unit(&self, key_end: u32, direct_share: f64) -> Demand {
+    fn unit(&self, key_end: u32, direct_share: f64, is_lone: bool) -> Demand {
         let Tiling { block_keys, narrow_keys, overlap, q_slots, split, .. } = self.tiling;
         let Structure { qk_width, v_width, .. } = *self.structure;
         let blocks = key_end.div_ceil(block_keys);
@@ -259,7 +265,7 @@ impl Estimate<'_> {
         let crowding = if narrow_keys > 0 { f64::from(blocks) * NARROW_BLOCK } else { 0.0 };
         let issue = keys * SOFTMAX_KEY + UNIT + crowding + direct_share * f64::from(v_width) * DIRECT_COLUMN;
         let waits_for_queries = q_slots == 1 && !matches!(split, Split::Cluster(_));
-        let block_wait = BLOCK_WAIT + if self.tiling.consumers == 1 { LONE_BLOCK } else { 0.0 };
+        let block_wait = BLOCK_WAIT + if is_lone { LONE_BLOCK * f64::from(self.tiling.consumers) } else { 0.0 };
         let waits = f64::from(blocks) * block_wait + UNIT_WAIT + if waits_for_queries { QUERY_WAIT } else { 0.0 };
         let row_clocks =
             self.loaded_widths().map(|width| f64::from(2 * width) / COPY_RATES[usize::from(width % 16 > 0)]);
