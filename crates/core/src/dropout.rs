@@ -81,6 +81,11 @@ impl<W: Word> Draws<W> {
         Self { key: words[0], offsets: [words[1], words[2]] }
     }
 
+    /// The whole state.
+    pub fn words(&self) -> [W; 3] {
+        [self.key, self.offsets[0], self.offsets[1]]
+    }
+
     /// The draws of queries `i` and `i + 8` with keys `j` and `j + 8`, by Philox-2x32-7. That is what one thread of a
     /// GPU holds of a block of scores, transposed or not.
     ///

@@ -160,10 +160,20 @@ impl Visibility {
         if !self.causal {
             return keys;
         }
-        let diagonal = match self.align {
-            Align::BottomRight => query - queries + keys,
-            Align::TopLeft => query,
-        };
-        (diagonal + I::constant(1)).clamped(I::constant(0), keys)
+        (query + self.shift(queries, keys) + I::constant(1)).clamped(I::constant(0), keys)
+    }
+
+    /// The first query that sees `key`, which is one of the `keys`, or else `queries`. All later ones see it too.
+    pub fn first_query<I: Integer>(&self, key: I, queries: I, keys: I) -> I {
+        let zero = I::constant(0);
+        if self.causal { (key - self.shift(queries, keys)).clamped(zero, queries) } else { zero }
+    }
+
+    /// The key on the first query's diagonal.
+    fn shift<I: Integer>(&self, queries: I, keys: I) -> I {
+        match self.align {
+            Align::BottomRight => keys - queries,
+            Align::TopLeft => I::constant(0),
+        }
     }
 }

@@ -226,6 +226,7 @@ pub enum Op {
         to: Address,
         values: Vec<Source>,
     },
+
     /// `atom.relaxed.gpu.global.add.u32`
     AtomicAdd {
         dst: Register,
@@ -247,7 +248,12 @@ pub enum Op {
         at: Address,
         least: Source,
     },
-    /// `fence.proxy.async.global`, then `red.release.gpu.global.add.u32` of one.
+    /// As `CounterWait`, but it reads once and gives what it found.
+    CounterRead {
+        dst: Register,
+        at: Address,
+    },
+    /// `red.release.gpu.global.add.u32` of one. A bulk copy that has been awaited needs no proxy fence before it.
     CounterRaise {
         at: Address,
     },

@@ -43,7 +43,7 @@ pub use mma::{Lhs, Pending, multiply_add, multiply_transposed, multiply_turned};
 pub use parameters::{Divisor, Parameters};
 pub use record::{Program, record};
 pub use reg::{F32, I32, I64, Pred, Reg, Scalar, U32, U64, Value, var};
-pub use ring::{Filled, Receiver, Ring, Sender, Vacant};
+pub use ring::{Filled, Picker, Receiver, Ring, Sender, Vacant};
 pub use threads::*;
 pub use tile::{Accumulator, Fragments, SharedTile, TileShape};
 pub use tma::{

@@ -79,6 +79,11 @@ impl Global {
         emit(Op::CounterWait { at: self.address(), least: least.source() });
     }
 
+    /// A counter's value. Later copies see what was stored before it was raised that far.
+    pub fn read_count(self) -> I32 {
+        Reg::define(|dst| Op::CounterRead { dst, at: self.address() })
+    }
+
     /// Adds one to a counter, after the stores that this thread has awaited.
     pub fn raise_count(self) {
         emit(Op::CounterRaise { at: self.address() });

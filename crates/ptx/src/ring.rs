@@ -52,10 +52,10 @@ impl Ring {
         Self { data, full: self.full.nth(slot), empty: self.empty.nth(slot), ..self }
     }
 
-    /// The first `count` of the one-slot rings made by [`Ring::several`], taken in turn.
-    pub fn in_turn(self, count: u32) -> Self {
+    /// A reading end of all the one-slot rings made by [`Ring::several`]. Make it once, outside all loops.
+    pub fn picker(self) -> Picker {
         assert_eq!(self.slots, 1);
-        Self { slots: count as i32, ..self }
+        Picker { first: self, parities: var(0) }
     }
 
     /// Releases the slot of a ring that has only one, and carries no data, without waiting for it to be filled.
@@ -149,6 +149,22 @@ impl Receiver {
     /// Passes over a slot that other warps read.
     pub fn skip(&self) {
         self.0.advance();
+    }
+}
+
+/// The reading end of several rings, which it takes in any order.
+pub struct Picker {
+    first: Ring,
+    /// One bit for each ring.
+    parities: I32,
+}
+
+impl Picker {
+    /// Waits for the slot of the `index`th ring to be filled.
+    pub fn wait(&self, index: I32) -> Filled {
+        let (ring, parity) = (self.first.nth(index), (self.parities >> index) & 1);
+        self.parities.set(self.parities ^ (var(1) << index));
+        Receiver(Cursor { ring, slot: var(0), parity }).wait()
     }
 }
 

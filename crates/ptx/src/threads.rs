@@ -50,7 +50,12 @@ pub fn sync_warp() {
 
 /// Waits for all `threads` of the CTA, and orders their memory accesses.
 pub fn sync_cta(threads: u32) {
-    emit(Op::NamedBarrier { id: 0u32.source(), threads, wait: true });
+    sync_some(0, threads);
+}
+
+/// Likewise for some warps only, which meet at the named barrier `id`, from 1 to 15.
+pub fn sync_some(id: impl Value<i32>, threads: u32) {
+    emit(Op::NamedBarrier { id: id.source(), threads, wait: true });
 }
 
 /// Gives up all but `count` of each thread's registers, in the whole warpgroup.

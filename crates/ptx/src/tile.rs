@@ -265,6 +265,11 @@ impl Fragments {
         &self.0
     }
 
+    /// The matrix, with zeros after it up to `columns`.
+    pub fn padded(&self, columns: u32) -> Self {
+        Self(self.0.iter().copied().chain(std::iter::repeat_with(|| var(0))).take(columns as usize / 4).collect())
+    }
+
     /// Overwrites the matrix.
     pub fn set(&self, other: &Self) {
         self.0.iter().zip(&other.0).for_each(|(pair, &value)| pair.set(value));

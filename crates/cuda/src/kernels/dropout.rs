@@ -32,9 +32,9 @@ impl Word for Bits {
     }
 }
 
-/// What the kept weights are multiplied by.
+/// What the kept weights are multiplied by; 1 if none is kept, so that it can be divided by.
 pub fn declare_gain(parameters: &mut Parameters<Call>) -> F32 {
-    parameters.scalar(|call| call.problem().dropout.map_or(1.0, |dropout| dropout.gain() as f32))
+    parameters.scalar(|call| call.problem().dropout.map_or(1.0, |dropout| dropout.gain().max(1.0) as f32))
 }
 
 pub struct Dropout {
@@ -77,6 +77,10 @@ impl Seeded {
 }
 
 impl HeadDropout {
+    /// Moves on to another head's draws.
+    pub fn set(&self, other: &Self) {
+        self.draws.words().into_iter().zip(other.draws.words()).for_each(|(own, new)| own.0.set(new.0));
+    }
     /// Whether each element is kept, by row and index, in a warp's block whose rows are queries.
     pub fn keeps(&self, first_query: I32, first_key: I32) -> impl FnMut(usize, usize) -> Pred {
         self.decide([first_query, first_key], false)

@@ -62,6 +62,12 @@ impl Extent {
         self.visibility.key_end(Int(query), Int(self.queries), Int(self.keys)).0
     }
 
+    /// The first query that sees `key`, or else the number of queries.
+    pub fn first_query(self, key: I32) -> I32 {
+        key.lt(self.keys)
+            .select(self.visibility.first_query(Int(key), Int(self.queries), Int(self.keys)).0, self.queries)
+    }
+
     /// One past the last key that any query of the unit from `first_row` sees.
     pub fn unit_key_end(self, first_row: I32) -> I32 {
         self.run_key_end(first_row, var(UNIT_ROWS))

@@ -6,6 +6,7 @@ pub mod combine;
 mod dropout;
 pub mod faults;
 pub mod hopper;
+pub mod ledger;
 pub mod lengths;
 pub mod pages;
 pub mod partial;
@@ -14,7 +15,7 @@ mod results;
 pub mod schedule;
 mod scores;
 mod softmax;
-pub mod summary;
+mod summary;
 pub mod zero;
 
 use std::sync::Arc;
@@ -58,7 +59,7 @@ impl Kind {
             Self::Forward(structure, tiling) => forward::generate(structure, *tiling),
             Self::Combine(structure, units) => combine::generate(structure, *units),
             Self::Zero(structure) => zero::generate(structure),
-            Self::Summary(structure) => summary::generate(structure),
+            Self::Summary(structure) => ledger::generate(structure),
             Self::Backward(structure, sweep, index) => backward::generate(structure, *sweep, *index),
         }
     }

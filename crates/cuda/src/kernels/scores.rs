@@ -5,7 +5,7 @@ use rapt_ptx::*;
 
 use super::addressing::{ElementRow, Elements, decode};
 use super::lengths::Extent;
-use super::schedule::{UNIT_ROWS, Unit};
+use super::schedule::Unit;
 use super::softmax::Scale;
 use super::{Call, Structure};
 
@@ -27,11 +27,15 @@ pub struct Transposed {
 }
 
 impl Transposed {
-    /// Hides the scores that are not visible by position.
-    pub fn hide(self, block: &Accumulator, extent: Extent) {
+    /// Hides the scores that are not visible by position and, if `past_queries`, those of queries past the end.
+    pub fn hide(self, block: &Accumulator, extent: Extent, past_queries: bool) {
+        let corner = self.query(0);
+        let starts = [0, 1].map(|row| extent.first_query(self.key(row)) - corner);
         block.update(|score, row, index| {
-            let query = self.query(index);
-            (self.key(row).lt(extent.key_end(query)) & query.lt(extent.queries)).select(score, f32::NEG_INFINITY)
+            let offset = Accumulator::column_offset(index);
+            let is_seen = starts[row].le(offset);
+            if past_queries { is_seen & (extent.queries - corner).gt(offset) } else { is_seen }
+                .select(score, f32::NEG_INFINITY)
         });
     }
 
@@ -139,14 +143,6 @@ impl Scores {
         self.evaluate(block, |tensor, operand, row, index| {
             columns[operand][row].read(place.query(index).min(tensor.last[0]), tensor.dtype)
         });
-    }
-
-    /// Whether a transposed block, of a unit's queries, needs [`Transposed::hide`].
-    pub fn is_boundary(&self, place: Transposed, extent: Extent) -> Pred {
-        // Queries past the end have no weight in any case, unless the expression makes NaN of them.
-        let overhangs =
-            self.program.as_ref().map_or(var(false), |_| (place.first_query + UNIT_ROWS).gt(extent.queries));
-        ((place.first_key + 16).gt(extent.key_end(place.first_query)) | overhangs).any_in_warp()
     }
 
     /// Applies the score expression, if there is one; `read` gives a captured tensor's entry by row and index.

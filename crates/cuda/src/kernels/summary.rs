@@ -1,19 +1,18 @@
-//! What backward needs to know of each row, and the kernel that works it out first.
-//!
-//! The *ledger*, in the workspace, has an entry for each unit: its summary, a counter, and room to sum its dQ.
+//! What backward needs to know of each row of a unit, and how it is worked out.
 
 use std::f32::consts::LOG2_E;
 
-use rapt_core::{Operand, Operands, Problem, Span, Storage};
+use rapt_core::{Operand, Operands};
+use rapt_ptx::ir::Half;
 use rapt_ptx::*;
 
 use super::addressing::{ElementRow, Elements, Rows};
-use super::lengths::{Extent, Lengths, partition_point};
 use super::schedule::UNIT_ROWS;
 use super::softmax::Scale;
-use super::{Call, Structure, zero};
+use super::{Call, Structure, dropout, zero};
 
-/// A row's weights are `2^((score − reference) · scale + offset)`, and `delta` is their mean of dP, less dLSE.
+/// A row's weights are `2^((score − reference) · scale + offset)`, and `delta` is their mean of dP, less dLSE,
+/// over dropout's gain.
 #[derive(Clone, Copy)]
 enum Field {
     Reference,
@@ -21,172 +20,145 @@ enum Field {
     Delta,
 }
 
-const FIELD_BYTES: i32 = 4 * UNIT_ROWS;
+impl Field {
+    const ALL: [Self; 3] = [Self::Reference, Self::Offset, Self::Delta];
+}
+
+/// The size of a float for each of a unit's rows.
+pub const COLUMN_BYTES: u32 = 4 * UNIT_ROWS as u32;
 /// The size of a unit's summary.
-pub const BYTES: u32 = 3 * FIELD_BYTES as u32;
-/// The size of an entry, up to its sums.
-const HEAD_BYTES: usize = 1024;
+pub const BYTES: u32 = 3 * COLUMN_BYTES;
 
-/// How many slabs, of a unit for each head, the ledger has.
-pub fn slabs(problem: &Problem) -> usize {
-    match problem.queries.storage {
-        Storage::Batched => problem.batch * problem.query_slots().div_ceil(UNIT_ROWS as usize),
-        _ if problem.batch == 0 => 0,
-        _ => problem.query_slots() / UNIT_ROWS as usize + problem.batch,
-    }
-}
-
-/// The size of an entry, with or without room for sums.
-pub fn entry_bytes(problem: &Problem, has_sums: bool) -> usize {
-    HEAD_BYTES + usize::from(has_sums) * FIELD_BYTES as usize * problem.qk_width().next_multiple_of(8)
-}
-
-/// Gives each sequence its own run of the ledger's slabs.
-pub struct Numbering {
-    /// The slabs of a batch entry, unless sequences are packed.
-    per_entry: Option<Divisor>,
-}
-
-impl Numbering {
-    pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
-        let per_entry = |call: &Call| call.problem().query_slots().div_ceil(UNIT_ROWS as usize) as i32;
-        Self { per_entry: (structure.queries.storage == Storage::Batched).then(|| parameters.divisor(per_entry)) }
-    }
-
-    pub fn first_slab(&self, sequence: I32, queries: Span<I32>) -> I32 {
-        self.per_entry
-            .map_or_else(|| (queries.start >> UNIT_ROWS.ilog2() as i32) + sequence, |slabs| sequence * slabs.value)
-    }
-
-    /// The last sequence that starts at `slab` or before, or else the first.
-    fn sequence_at(&self, slab: I32, queries: &Lengths, batch: I32) -> I32 {
-        let search = || partition_point(batch, |b| self.first_slab(b, queries.span(b)).le(slab)).max(1) - 1;
-        self.per_entry.map_or_else(search, |slabs| slabs.divide(slab).0)
-    }
-}
-
-pub struct Ledger {
-    start: Global,
-    heads: Divisor,
-    entry_bytes: I64,
-}
-
-pub struct Entry(Global);
-
-impl Ledger {
-    pub fn declare(parameters: &mut Parameters<Call>) -> Self {
-        Self {
-            start: Global(parameters.scalar(|call| call.workspace + call.plan.workspace.ledger as u64)),
-            heads: parameters.divisor(|call| call.problem().heads() as i32),
-            entry_bytes: parameters.scalar(|call| call.plan.workspace.entry_bytes as i64),
-        }
-    }
-
-    pub fn entry(&self, slab: I32, head: I32) -> Entry {
-        Entry(self.start.plus((slab * self.heads.value + head).widen() * self.entry_bytes))
-    }
-}
-
-impl Entry {
-    pub fn summary(&self) -> Global {
-        self.0
-    }
-
-    pub fn counter(&self) -> Global {
-        self.0.plus(i64::from(BYTES))
-    }
-
-    pub fn sums(&self) -> Global {
-        self.0.plus(HEAD_BYTES as i64)
-    }
-}
+/// Up to this size, an offset takes in the reference at a loss far below a weight's rounding.
+const MODERATE_OFFSET: f32 = 256.0;
 
 /// A unit's summary in shared memory, for blocks whose columns are the unit's queries.
+///
+/// Products crowd shared memory, so each field is best read while one is awaited.
 #[derive(Clone, Copy)]
 pub struct Summary(pub Shared);
 
 impl Summary {
-    /// The softmax's weights, from scores that are still to be multiplied by `scale`.
-    pub fn weights(self, scores: &Accumulator, scale: Scale) -> Accumulator {
-        let [references, offsets] = [Field::Reference, Field::Offset].map(|field| self.read(field));
-        scores.map(|score, _, index| (score - references[index]).mul_add(scale.binary, offsets[index]).exp2())
+    /// One of the summaries that start at `first`.
+    pub fn nth(first: Shared, index: I32) -> Self {
+        Self(first.plus(index * BYTES as i32))
     }
 
-    /// The gradients of the scores, from those of the weights.
-    pub fn score_gradients(self, weights: &Accumulator, dp: &Accumulator) -> Accumulator {
-        let deltas = self.read(Field::Delta);
-        dp.map(|dp, row, index| weights.get(row, index) * (dp - deltas[index]))
+    /// Whether any row's reference is not zero.
+    pub fn has_references(self) -> Pred {
+        let [first, second] = self.field(Field::Reference).plus(lane() * 8).load_all::<f32, 2>();
+        (!(first.eq(0.0) & second.eq(0.0))).any_in_warp()
     }
 
-    /// The field for each of the thread's columns.
-    fn read(self, field: Field) -> Vec<F32> {
-        let first = self.0.plus((lane() & 3) * 16 + field as i32 * FIELD_BYTES);
-        (0..FIELD_BYTES).step_by(64).flat_map(|offset| first.plus(offset).load_all::<f32, 4>()).collect()
+    /// The references, like the fields below, of each of the thread's columns among the first `columns`.
+    pub fn references(self, columns: u32) -> Vec<F32> {
+        self.read(Field::Reference, columns)
     }
 
-    /// Where a row's field lies: of every 16 rows, the four that one thread needs are side by side.
-    fn offset(field: Field, row: I32) -> I32 {
-        ((row & 48) + (row & 6) * 2 + ((row & 8) >> 2) + (row & 1)) * 4 + field as i32 * FIELD_BYTES
+    pub fn offsets(self, columns: u32) -> Vec<F32> {
+        self.read(Field::Offset, columns)
+    }
+
+    pub fn deltas(self, columns: u32) -> Vec<F32> {
+        self.read(Field::Delta, columns)
+    }
+
+    pub fn row(self, index: I32) -> Row {
+        Row(Field::ALL.map(|field| self.0.plus(place(field, index)).load()))
+    }
+
+    pub fn write(self, index: I32, row: &Row) {
+        row.store(index, |offset, value| self.0.plus(offset).store_all(&[value]));
+    }
+
+    fn read(self, field: Field, columns: u32) -> Vec<F32> {
+        let first = self.field(field).plus((lane() & 3) * 16);
+        (0..4 * columns as i32).step_by(64).flat_map(|offset| first.plus(offset).load_all::<f32, 4>()).collect()
+    }
+
+    fn field(self, field: Field) -> Shared {
+        self.0.plus(field as i32 * COLUMN_BYTES as i32)
     }
 }
 
-/// Each CTA summarises one unit, four threads to a row, and zeroes its dQ if no tile will visit it. The first also clears
-/// the tile counters.
-pub fn generate(structure: &Structure) -> Program<Call> {
-    record("rapt_summarise", 4 * UNIT_ROWS as u32, 1, |parameters, _| {
-        let (ledger, numbering) = (Ledger::declare(parameters), Numbering::declare(parameters, structure));
-        let (queries, keys) = (Lengths::of_queries(parameters, structure), Lengths::of_keys(parameters, structure));
-        let [batch, slabs] = [|problem: &Problem| problem.batch, slabs]
-            .map(|size| parameters.scalar(move |call| size(call.problem()) as i32));
-        let counters = [0, 1].map(|index| Global(parameters.scalar(move |call| call.counter(index))));
-        let operands =
-            [Operand::Out, Operand::DOut, Operand::Lse, Operand::Stats, Operand::DLse, Operand::DQ].into_iter();
-        let tensors: Operands<_> = operands
-            .filter_map(|operand| Some((operand, Elements::declare_given(parameters, structure, operand)?)))
-            .collect();
-        admit_later_grids();
-        await_earlier_grids();
-        when((cta_index() | thread_index()).eq(0), || {
-            counters.into_iter().for_each(|counter| counter.store(var(0i32)))
-        });
+/// Where a row's field lies in a summary: of every 16 rows, the four that one thread reads are side by side.
+fn place(field: Field, row: I32) -> I32 {
+    ((row & 48) + (row & 6) * 2 + ((row & 8) >> 2) + (row & 1)) * 4 + field as i32 * COLUMN_BYTES as i32
+}
 
-        let (slab, head) = ledger.heads.divide(cta_index());
-        when(slab.lt(slabs) & ledger.heads.value.gt(0), || {
-            let sequence = numbering.sequence_at(slab, &queries, batch);
-            let (span, row) = (queries.span(sequence), thread_index() >> 2);
-            let first_row = (slab - numbering.first_slab(sequence, span)) * UNIT_ROWS;
-            let (query, extent) = (
-                first_row + row,
-                Extent { visibility: structure.visibility, queries: span.len, keys: keys.span(sequence).len },
-            );
-            let rows = Rows::of(structure.queries, sequence, head, span);
-            let fields @ [reference, offset, delta] = [0.0, f32::NEG_INFINITY, 0.0].map(var);
-            when(query.cast::<u32>().lt(rows.count.cast::<u32>()), || {
-                let row = tensors.map(|_, tensor| tensor.token(rows, query));
-                let (found, log_sum) = statistics(structure, &row);
-                let share = share_of_delta(structure, &row);
-                when(!log_sum.eq(f32::NEG_INFINITY), || {
-                    reference.set(found);
-                    offset.set(log_sum * -LOG2_E);
-                    delta.set(share);
-                });
-                if let Some(&dq) = row.get(Operand::DQ) {
-                    let clear =
-                        || zero::clear_row(dq, structure.working_dtype(Operand::DQ), var(structure.qk_width as i32), 4);
-                    rarely(extent.unit_key_end(first_row).eq(0), clear);
-                }
-            });
-            delta.set(delta.reduce_quad(|a, b| a + b));
+/// One row's fields.
+pub struct Row([F32; 3]);
 
-            let entry = ledger.entry(slab, head);
-            when((lane() & 3).eq(0), || {
-                for (field, value) in [Field::Reference, Field::Offset, Field::Delta].into_iter().zip(fields) {
-                    entry.summary().plus(Summary::offset(field, row).widen()).store(value);
-                }
-            });
-            when(thread_index().eq(0), || entry.counter().store(var(0i32)));
-        });
-    })
+impl Row {
+    /// Gives `store` each field, with its offset in the summary of which this is the `index`th row.
+    pub fn store(&self, index: I32, store: impl Fn(I32, F32)) {
+        Field::ALL.into_iter().zip(self.0).for_each(|(field, value)| store(place(field, index), value));
+    }
+}
+
+pub struct Summariser<'a> {
+    structure: &'a Structure,
+    tensors: Operands<Elements>,
+    scale: Scale,
+    gain: Option<F32>,
+}
+
+impl<'a> Summariser<'a> {
+    pub fn declare(parameters: &mut Parameters<Call>, structure: &'a Structure) -> Self {
+        let operands = [Operand::Out, Operand::DOut, Operand::Lse, Operand::Stats, Operand::DLse, Operand::DQ];
+        let given = |operand| Some((operand, Elements::declare_given(parameters, structure, operand)?));
+        Self {
+            structure,
+            tensors: operands.into_iter().filter_map(given).collect(),
+            scale: Scale::declare(parameters, |call| call.problem().scale),
+            gain: structure.has_dropout.then(|| dropout::declare_gain(parameters)),
+        }
+    }
+
+    /// The fields of a query, which may lie past the end of `rows`, but for `dO·O`. It takes no branch, so that other
+    /// loads can be in flight with its own.
+    pub fn start(&self, rows: Rows, query: I32) -> Row {
+        let row = self.row(rows, query);
+        let (reference, log_sum) = statistics(self.structure, &row);
+        let offset = log_sum * -LOG2_E;
+        if self.structure.score.is_none() {
+            let folded = (-reference).mul_add(self.scale.binary, offset);
+            let is_moderate = folded.abs().le(MODERATE_OFFSET);
+            offset.set(is_moderate.select(folded, offset));
+            reference.set(is_moderate.select(0.0, reference));
+        }
+        let delta = row.get(Operand::DLse).map_or(var(0.0), |dlse| -dlse.start.load::<f32>());
+        let is_blank = query.ge(rows.count) | log_sum.eq(f32::NEG_INFINITY);
+        Row([is_blank.select(0.0, reference), is_blank.select(f32::NEG_INFINITY, offset), delta])
+    }
+
+    /// Completes a row with its `dO·O`.
+    pub fn finish(&self, Row([reference, offset, delta]): Row, product: F32) -> Row {
+        let delta = self.gain.map_or(delta + product, |gain| (delta + product) * gain.recip());
+        Row([reference, offset, offset.eq(f32::NEG_INFINITY).select(0.0, delta)])
+    }
+
+    /// A query's `dO·O`, in four neighbouring lanes.
+    pub fn product(&self, rows: Rows, query: I32) -> F32 {
+        share_of_product(self.structure, &self.row(rows, query)).reduce_quad(|a, b| a + b)
+    }
+
+    /// Zeroes a query's dQ, which no tile will write, in a run of `lanes`.
+    pub fn clear_dq(&self, rows: Rows, query: I32, lanes: i32) {
+        let Some(dq) = self.tensors.get(Operand::DQ) else { return };
+        let (dtype, width) = (self.structure.working_dtype(Operand::DQ), self.structure.qk_width as i32);
+        when(query.lt(rows.count), || zero::clear_row(dq.token(rows, query), dtype, var(width), lanes));
+    }
+
+    fn row(&self, rows: Rows, query: I32) -> Operands<ElementRow> {
+        self.tensors.map(|_, tensor| tensor.token(rows, query.min(rows.count - 1)))
+    }
+}
+
+/// Adds the products of eight 16-bit elements of out with those of dO to `sum`.
+pub fn add_products(half: Half, [out, dout]: [[U32; 4]; 2], sum: F32) -> F32 {
+    let pairs = out.into_iter().zip(dout).flat_map(|(a, b)| a.unpack(half).into_iter().zip(b.unpack(half)));
+    pairs.fold(sum, |sum, (a, b)| a.mul_add(b, sum))
 }
 
 /// A row's reference and log-sum.
@@ -202,19 +174,17 @@ fn statistics(structure: &Structure, row: &Operands<ElementRow>) -> (F32, F32) {
     }
 }
 
-/// What this thread, of the row's four, adds to its delta.
-fn share_of_delta(structure: &Structure, row: &Operands<ElementRow>) -> F32 {
+/// What this thread, of the row's four, adds to its `dO·O`.
+fn share_of_product(structure: &Structure, row: &Operands<ElementRow>) -> F32 {
     let (quarter, width, half) = (lane() & 3, structure.v_width as i32, structure.half);
     let (out, dout) = (row[Operand::Out], row[Operand::DOut]);
-    let sum = row.get(Operand::DLse).map_or(var(0.0), |dlse| quarter.eq(0).select(-dlse.start.load::<f32>(), 0.0));
+    let sum = var(0.0);
     if structure.can_stage_out() {
         // Loads are clamped instead of skipped, so that all are in flight at once.
         for first in (0..width).step_by(32) {
             let column = quarter * 8 + first;
-            let [out, dout] =
-                [out, dout].map(|row| row.start.plus((column.min(width - 8) * 2).widen()).load_all::<u32, 4>());
-            let pairs = out.into_iter().zip(dout).flat_map(|(a, b)| a.unpack(half).into_iter().zip(b.unpack(half)));
-            sum.set(column.lt(width).select(pairs.fold(sum, |sum, (a, b)| a.mul_add(b, sum)), sum));
+            let vectors = [out, dout].map(|row| row.start.plus((column.min(width - 8) * 2).widen()).load_all());
+            sum.set(column.lt(width).select(add_products(half, vectors, sum), sum));
         }
     } else {
         let dtypes = [Operand::Out, Operand::DOut].map(|operand| structure.working_dtype(operand));

@@ -10,6 +10,8 @@ use crate::kernels::schedule::{Pairing, UNIT_ROWS, Unit, packing};
 use crate::kernels::{Structure, combine};
 use crate::{Split, Tiling};
 
+use crate::kernels::hopper::backward::Skew;
+
 /// The most workspace that partials may take.
 const MOST_PARTIAL_BYTES: usize = 64 << 20;
 
@@ -25,6 +27,11 @@ pub struct Grid {
     pub long_sequence: i32,
     /// About how many tiles the heads that take turns should have between them.
     pub interleaved_tiles: i32,
+    /// The keys in a backward tile.
+    pub tile_keys: i32,
+    /// How many steps before the end of one the next is claimed.
+    pub lead: i32,
+    pub skew: Skew,
     /// Whether CTAs draw tiles from a counter.
     pub needs_counter: bool,
     /// The binary logarithm of the CTAs in a cluster, and of the heads that a unit may hold.

@@ -68,13 +68,13 @@ impl Plan {
 
     /// The kernels to run, in order, each with its number of CTAs.
     pub fn launches(&self) -> Vec<(Kind, u32)> {
-        let (structure, problem) = (&self.structure, &self.problem);
+        let problem = &self.problem;
         let mut launches = self.repacks(false);
         match problem.pass {
             Pass::Forward if self.attention[0].1.ctas == 0 => return Vec::new(),
             Pass::Forward => launches.extend(self.workspace.has_counters.then_some((Kind::Clear, 1))),
             Pass::Backward if self.attention.is_empty() => return Vec::new(),
-            Pass::Backward => launches.extend(backward::preludes(problem, structure, self.multiprocessors)),
+            Pass::Backward => launches.extend(backward::preludes(self)),
         }
         launches
             .extend(self.attention.iter().map(|(kind, grid)| (kind.clone(), grid.ctas)).filter(|(_, ctas)| *ctas > 0));

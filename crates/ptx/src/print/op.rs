@@ -143,8 +143,11 @@ impl Printer<'_> {
                 at(address),
                 int(least)
             ),
+            Op::CounterRead { dst, at: address } => {
+                format!("ld.acquire.gpu.global.u32 {}, {}; fence.proxy.async.global;", reg(dst), at(address))
+            }
             Op::CounterRaise { at: address } => {
-                format!("fence.proxy.async.global; red.release.gpu.global.add.u32 {}, 1;", at(address))
+                format!("red.release.gpu.global.add.u32 {}, 1;", at(address))
             }
             Op::StoreMatrix { to, values } => {
                 format!("stmatrix.sync.aligned.m8n8.x{}.shared.b16 {}, {};", values.len(), at(to), regs(values))

@@ -1,14 +1,14 @@
 //! One test for each way in which backward passes and dropout are known to fail.
 
-use rapt_attn::Operand::{DK, DLse, DOut, DQ, DV, K, KStart, Mask, Q, Seed, V};
-use rapt_attn::{Attention, DType, Options, Stream, TensorSpec, bf16};
+use rapt_attn::Operand::{DK, DLse, DOut, DQ, DV, K, KStart, Mask, Out, Q, Seed, Stats, V};
+use rapt_attn::{Align, Attention, DType, Operands, Options, Stream, TensorSpec, bf16};
 use rapt_core::reference::draw;
 
 use crate::buffer::Arrangement::*;
 use crate::case::{Backward, Case, EXTREME, Form, PEAKED, Side, Table};
 use crate::data::Data;
 use crate::faults::{self, full_and_causal, in_every_dtype, packed};
-use crate::target::Target;
+use crate::target::{PLANNING, Target};
 
 /// The simplest problem, and the first test to get right with a new kernel.
 pub fn gradients_of_one_tile(target: Target) {
@@ -18,6 +18,46 @@ pub fn gradients_of_one_tile(target: Target) {
 pub fn gradients_of_several_tiles(target: Target) {
     let case = Case { amplitude: PEAKED, ..Case::dense(1, 400, 530).heads(2, 1).widths(32, 40).trained() };
     target.verify_training([case.clone(), case.causal().dropout(0.2)]);
+}
+
+/// Enough heads that each CTA takes several, whose summaries follow each other through shared memory.
+pub fn short_sequences_take_one_launch(target: Target) {
+    let batch = if target == Target::Gpu { 264 } else { 6 };
+    let dense = |queries, keys, width| Case::dense(batch, queries, keys).widths(width, width).trained();
+    let top_left = Options { causal: true, align: Align::TopLeft, ..Options::default() };
+    let cases = [
+        dense(133, 197, 64),
+        dense(20, 82, 88).heads(6, 2).dropout(0.3),
+        dense(200, 130, 16).causal(),
+        Case { options: top_left, ..dense(70, 300, 40) },
+        Case { amplitude: 12.0, ..dense(64, 64, 32) },
+    ];
+    target.each(cases, |trial| {
+        trial.verify_training();
+        let explanation = trial.run_backward().explain();
+        assert!(target == Target::Cpu || explanation.contains("Launches: 1."), "{explanation}");
+    });
+}
+
+/// Enough streams that their ranks take turns, and so few that half of each tile is left empty.
+pub fn gradients_in_every_order_of_tiles(target: Target) {
+    let batch = if target == Target::Gpu { 150 } else { 5 };
+    let many = Case::dense(batch, 70, 300).widths(104, 8).trained();
+    target.verify_training([many.clone(), many.causal(), Case::dense(1, 600, 200).heads(1, 1).causal().trained()]);
+}
+
+pub fn the_workspace_is_linear_in_length(target: Target) {
+    let bytes = |tokens| {
+        let spec = |operand| TensorSpec::contiguous(operand, DType::BF16, &[1, tokens, 8, 128]).unwrap();
+        let mut specs = Operands::from_iter([Q, K, V, Out, DOut, DQ, DK, DV].map(|operand| (operand, spec(operand))));
+        specs.set(Stats, Options::default().stats_spec(&specs[Q]).unwrap());
+        let _shared = PLANNING.read();
+        Attention::new().plan_raw(&target.device(0), &specs).unwrap().workspace_bytes()
+    };
+    for tokens in [4096, 262_144] {
+        // A float32 copy of dQ, and four floats for each row.
+        assert!(bytes(tokens) <= tokens * 8 * (128 + 4) * 4 + 256, "{} bytes for {tokens} tokens", bytes(tokens));
+    }
 }
 
 pub fn statistics_give_the_lse(target: Target) {

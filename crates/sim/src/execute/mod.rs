@@ -104,6 +104,7 @@ impl Executor<'_> {
             Op::AtomicStore { at, value } => self.atomic_store(at, value),
             Op::FloatAdd { at, value } => self.float_add(at, value),
             Op::CounterWait { at, least } => return self.counter_wait(at, least),
+            Op::CounterRead { dst, at } => self.atomic_add(dst, at, Source::Constant(0)),
             Op::CounterRaise { at } => return self.counter_raise(at),
             Op::StoreMatrix { to, ref values } => self.store_matrix(to, values),
             Op::LoadMatrix { ref dst, from } => self.load_matrix(dst, from),

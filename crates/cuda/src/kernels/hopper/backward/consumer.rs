@@ -1,27 +1,28 @@
-//! The warpgroups that compute. Each has 64 of the tile's keys, and without an assistant they alternate at dQ.
+//! The warpgroups that compute. Each has 64 of the tile's keys, and without an assistant they share dQ.
 
 use rapt_ptx::*;
 
 use super::Cta;
-use super::outbox::{Packer, Rota};
+use super::dq::Dq;
 use super::tiles::KeyTile;
-use crate::kernels::dropout::Seeded;
+use crate::kernels::dropout::{HeadDropout, Seeded};
 use crate::kernels::hopper::seat;
 use crate::kernels::schedule::UNIT_ROWS;
 use crate::kernels::scores::Transposed;
 use crate::kernels::summary::Summary;
 
 const QUERIES: u32 = UNIT_ROWS as u32;
+/// A head's last unit is computed this narrow if that covers it.
+const NARROW_QUERIES: u32 = 32;
 
 struct Consumer<'a> {
     cta: &'a Cta<'a>,
     units: Receiver,
+    /// Says when the summaries of a solo sweep are complete.
+    ready: Option<Receiver>,
     ds: Option<(Sender, Receiver)>,
-    rota: Rota,
-    packer: Packer<'a>,
     dropout: Option<Seeded>,
-    /// The first of the warpgroup's keys in its tile, and of the warp's.
-    group_row: I32,
+    /// The first of the warp's keys in its tile.
     warp_row: I32,
 }
 
@@ -30,6 +31,14 @@ struct Progress<'a> {
     tile: KeyTile<'a>,
     /// The first of the warp's keys in its sequence.
     first_key: I32,
+    plain_steps: I32,
+    /// Whether it is its stream's first.
+    is_first: Pred,
+    /// That of the first step, in a solo sweep.
+    first_summary: Option<Summary>,
+
+    /// The draws of the latest step's head.
+    dropout: Option<HeadDropout>,
     k: Lhs<'a>,
     v: Option<Lhs<'a>>,
     dk: Option<Accumulator>,
@@ -44,99 +53,132 @@ impl Cta<'_> {
         let consumer = Consumer {
             cta: self,
             units: self.q.ring.receiver(),
+            ready: self.solo.as_ref().map(|solo| solo.ready.receiver()),
             ds: self.ds.map(|ring| (ring.sender(), ring.receiver())),
-            rota: Rota::new(group, sweep.consumers),
-            packer: self.outbox.packer(self.outbox.ring.nth(group), row),
             dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
-            group_row: group * UNIT_ROWS,
             warp_row: group * UNIT_ROWS + row,
         };
+        let packer = self.outbox.packer(self.outbox.staging.unwrap_or(self.outbox.ring), group, row);
         let (keys, values) = (self.k.ring.receiver(), self.v.as_ref().map(|v| v.ring.receiver()));
+
+        // With two slots dQ lags a step behind, so that no consumer waits for the other's part of dS.
+        let lag = if sweep.dq && !sweep.has_assistant { sweep.ds_slots as i32 - 1 } else { 0 };
         self.scheduler.each_tile(|tile| {
             let dk = sweep.dk.then(|| Accumulator::zeros(shapes.k.columns));
             let dv = sweep.dv.then(|| Accumulator::zeros(shapes.v.columns));
-            let (k, v) = (keys.wait(), values.as_ref().map(Receiver::wait));
-            let k_tile = shapes.k.at(k.data());
-            let tiles = [Some(k_tile), v.as_ref().map(|v| shapes.v.at(v.data()))];
-            let held = [0, 1].map(|i| tiles[i].filter(|_| sweep.holds[i]).map(|tile| tile.read(consumer.warp_row)));
-            let lhs = |i: usize| {
-                tiles[i].map(|tile| {
-                    held[i].as_ref().map_or(Lhs::Shared(tile.rows_from(consumer.group_row)), Lhs::Registers)
-                })
-            };
+            let (own_steps, steps) = (tile.steps_of(group).uniform(), tile.steps().uniform());
+            let (first_key, plain_steps) = (tile.first_key() + consumer.warp_row, tile.plain_steps_of(group).uniform());
+            let is_first = tile.rank().uniform().eq(0);
+            let (k, mut v) = (keys.wait(), values.as_ref().map(Receiver::wait));
+            let dq = Dq { cta: self, tile, k: shapes.k.at(k.data()), packer: &packer };
+            let held_k = sweep.holds[0].then(|| dq.k.read(consumer.warp_row));
+            let held_v = v.take_if(|_| sweep.holds[1]).map(|slot| {
+                let held = shapes.v.at(slot.data()).read(consumer.warp_row);
+                sync_warp();
+                slot.release();
+                held
+            });
+            let own_rows = |tile| Lhs::Shared(SharedTile::rows_from(tile, group * UNIT_ROWS));
             let mut progress = Progress {
                 tile,
-                first_key: (tile.first_key() + consumer.warp_row).uniform(),
-                k: lhs(0).expect("there are always keys"),
-                v: lhs(1),
+
+                first_key: first_key.uniform(),
+                plain_steps,
+                is_first,
+                first_summary: sweep.is_solo.then(|| self.summary_of(tile, var(0))),
+                dropout: consumer.dropout.map(|dropout| dropout.of_head(tile.sequence(), tile.step(var(0)).head)),
+                k: held_k.as_ref().map_or_else(|| own_rows(dq.k), Lhs::Registers),
+                v: held_v.as_ref().map(Lhs::Registers).or(v.as_ref().map(|v| own_rows(shapes.v.at(v.data())))),
                 dk: dk.clone(),
                 dv: dv.clone(),
             };
-            let (own_steps, steps) = (tile.steps_of(group).uniform(), tile.steps().uniform());
-            for_each(0, own_steps, 1, |index| {
-                consumer.step(&mut progress, index);
-                consumer.finish_step_before(tile, index, k_tile);
-            });
+            let mut run = |start: I32, end: I32, queries| {
+                for_each(start, end, 1, |index| {
+                    consumer.step(&mut progress, index, queries);
+                    consumer.finish_step(&dq, index - lag);
+                })
+            };
+            let is_narrow = ((tile.extent().queries - 1) & (UNIT_ROWS - 1)).lt(NARROW_QUERIES as i32);
+            let narrow_steps = is_narrow.select(self.scheduler.group().min(own_steps), 0).uniform();
+            run(var(0), narrow_steps, NARROW_QUERIES);
+            run(narrow_steps, own_steps, QUERIES);
             sync_warp();
             v.into_iter().for_each(Filled::release);
-            for_each(own_steps, steps + 1, 1, |index| {
-                when(index.lt(steps), || consumer.sit_out_step());
-                consumer.finish_step_before(tile, index, k_tile);
+
+            for_each(own_steps, steps + lag, 1, |index| {
+                when(index.lt(steps), || consumer.sit_out_step(is_first));
+                consumer.finish_step(&dq, index - lag);
             });
             k.release();
 
-            let scaled = [(dk, self.scores.scale), (dv, self.gain)];
-            let gradients =
-                scaled.into_iter().filter_map(|(sums, factor)| sums.inspect(|sums| sums.scale_rows([factor; 2])));
-            consumer.packer.pack_keys(gradients, tile, consumer.group_row);
+            let scaled = [(dk, Some(self.scores.scale * self.gain)), (dv, self.dropout.as_ref().map(|_| self.gain))];
+            let gradients = scaled.into_iter().filter_map(|(sums, factor)| {
+                sums.inspect(|sums| factor.into_iter().for_each(|factor| sums.scale_rows([factor; 2])))
+            });
+            packer.pack_keys(gradients, tile, tile.first_key() + consumer.warp_row);
         });
-        await_store_sources();
     }
 }
 
 impl Consumer<'_> {
-    /// Adds one unit's share to dK and dV, and leaves the gradients of its scores for dQ.
-    fn step(&self, progress: &mut Progress, index: I32) {
-        let (cta, half, tile) = (self.cta, self.cta.structure.half, progress.tile);
+    /// Adds the share of a unit's first `queries` to dK and dV, and leaves the gradients of their scores for dQ.
+    fn step(&self, progress: &mut Progress, index: I32, queries: u32) {
+        let (cta, half, tile, first_key) = (self.cta, self.cta.structure.half, progress.tile, progress.first_key);
+        let has_expression = cta.structure.score.is_some();
+        let place = || {
+            let step = tile.step(index);
+            Transposed { sequence: tile.sequence(), head: step.head, first_key, first_query: step.first_query }
+        };
         let unit = self.units.wait();
         let q = cta.shapes.q.at(unit.data());
         let dout = q.followed_by(cta.shapes.dout);
-        let (summary, step) = (Summary(cta.summary_of(unit.index)), tile.step(index));
-        let place = Transposed {
-            sequence: tile.sequence(),
-            head: step.head,
-            first_key: progress.first_key,
-            first_query: step.first_query,
-        };
-        let is_boundary = cta.scores.is_boundary(place, tile.extent());
-        let s = multiply_transposed(half, progress.k, q, QUERIES);
-        let start_dp = || progress.v.map(|v| multiply_transposed(half, v, dout, QUERIES));
-        // A score expression's loads need dP's registers first.
-        let early_dp = cta.structure.score.is_none().then(start_dp);
+        let mut keeps = self.dropout.zip(progress.dropout.as_ref()).map(|(seeded, dropout)| {
+            rarely(cta.scheduler.group().gt(1), || dropout.set(&seeded.of_head(tile.sequence(), place().head)));
+            dropout.keeps_transposed(first_key, place().first_query)
+        });
 
+        let s = multiply_transposed(half, progress.k, q, queries);
+        self.await_summary(progress.is_first);
+        let summary = progress
+            .first_summary
+            .map_or_else(|| Summary::nth(cta.summaries, unit.index), |first| Summary::nth(first.0, index));
+        let start_dp = || progress.v.map(|v| multiply_transposed(half, v, dout, queries));
+        // A score expression's loads need the registers first.
+        let early = (!has_expression).then(|| (summary.offsets(queries), summary.has_references(), start_dp()));
         let s = s.wait();
-        cta.scores.evaluate_transposed(&s, place);
-        when(is_boundary, || place.hide(&s, tile.extent()));
-        let weights = summary.weights(&s, cta.scores.remaining_scale);
-        let dp = early_dp.unwrap_or_else(start_dp).map(Pending::wait);
-        let (p, dp) = match self.dropout {
-            None => (weights.round(half), dp),
-            Some(dropout) => {
-                let dropout = dropout.of_head(place.sequence, place.head);
-                let mut keeps = dropout.keeps_transposed(place.first_key, place.first_query);
-                let mut drop = |block: &Accumulator| block.map(|x, row, index| keeps(row, index).select(x, 0.0));
-                (drop(&weights).round(half), dp.map(|dp| drop(&dp.map(|x, _, _| x * cta.gain))))
-            }
-        };
-        let ds = dp.map(|dp| {
-            let ds = summary.score_gradients(&weights, &dp);
-            cta.dbias.iter().for_each(|dbias| dbias.add(&ds, place));
+        let mut is_boundary = index.ge(progress.plain_steps);
+        if has_expression {
+            cta.scores.evaluate_transposed(&s, place());
+            // Queries past the end have no weight, unless the expression makes NaN of them.
+            is_boundary = is_boundary | index.lt(cta.scheduler.group());
+        }
+        when(is_boundary, || place().hide(&s, tile.extent(), has_expression));
+        let (offsets, has_references, dp) = early.unwrap_or_else(|| (summary.offsets(queries), var(true), start_dp()));
+        rarely(has_references, || {
+            let references = summary.references(queries);
+            s.update(|score, _, index| score - references[index]);
+        });
+        let weights = s.map(|score, _, index| score.mul_add(cta.scores.remaining_scale.binary, offsets[index]).exp2());
+        let deltas = dp.as_ref().map(|_| summary.deltas(queries));
+        // This wait also keeps the assembler from awaiting dP before the exponentials.
+        let slot = self.ds.as_ref().map(|(sender, _)| sender.acquire());
+
+        let dp = dp.map(Pending::wait);
+        let kept = keeps.as_mut().map(|keeps| weights.map(|weight, row, index| keeps(row, index).select(weight, 0.0)));
+        let p = kept.as_ref().unwrap_or(&weights).round(half);
+        let ds = dp.zip(deltas).map(|(dp, deltas)| {
+            let ds = dp.map(|dp, row, index| match &kept {
+                None => weights.get(row, index) * (dp - deltas[index]),
+                Some(kept) => kept.get(row, index).mul_add(dp, -(weights.get(row, index) * deltas[index])),
+            });
+            cta.dbias.iter().for_each(|dbias| dbias.add(&ds.map(|ds, _, _| ds * cta.gain), place()));
             ds.round(half)
         });
+        slot.iter().zip(&ds).for_each(|(slot, ds)| self.write(slot, ds));
 
         let dv = progress.dv.as_mut().map(|dv| multiply_add(half, dv, &p, dout, true));
         let dk = progress.dk.as_mut().zip(ds.as_ref()).map(|(dk, ds)| multiply_add(half, dk, ds, q, true));
-        ds.iter().for_each(|ds| self.share(ds));
+        slot.into_iter().for_each(hand_over);
         // Products finish in order.
         dk.or(dv).map(Pending::wait);
         sync_warp();
@@ -144,23 +186,34 @@ impl Consumer<'_> {
     }
 
     /// Goes through a step whose queries see none of the warpgroup's keys.
-    fn sit_out_step(&self) {
+    fn sit_out_step(&self, is_first: Pred) {
+        self.await_summary(is_first);
         self.units.wait().release();
-        self.share(&Accumulator::zeros(QUERIES).round(self.cta.structure.half));
-    }
-
-    fn share(&self, ds: &Fragments) {
         if let Some((sender, _)) = &self.ds {
             let slot = sender.acquire();
-            self.cta.shapes.ds.at(&slot.data).write(self.warp_row, ds);
-            slot.hand_over();
+            self.write(&slot, &Fragments::undefined(0));
+            hand_over(slot);
         }
     }
 
-    /// Computes the tile's share of dQ for the step before `index`, if there is one and it is this warpgroup's job.
-    fn finish_step_before(&self, tile: KeyTile, index: I32, k: SharedTile) {
-        let Some((_, receiver)) = self.ds.as_ref().filter(|_| !self.cta.sweep.has_assistant) else { return };
-        let finish = || self.cta.compute_dq(tile, index - 1, receiver.wait(), k, &self.packer);
-        when(index.gt(0), || branch(self.rota.is_mine(), finish, || receiver.skip()));
+    fn await_summary(&self, is_first_tile: Pred) {
+        self.ready.iter().for_each(|ready| when(is_first_tile, || ready.wait().release()));
     }
+
+    fn write(&self, slot: &Vacant, ds: &Fragments) {
+        self.cta.shapes.ds.at(&slot.data).write_unpublished(self.warp_row, &ds.padded(QUERIES));
+    }
+
+    /// Computes the warpgroup's part of the `index`th step's dQ, if there is such a step and it has one.
+    fn finish_step(&self, dq: &Dq, index: I32) {
+        let Some((_, receiver)) = self.ds.as_ref().filter(|_| !self.cta.sweep.has_assistant) else { return };
+        let group = dq.packer.group;
+        let compute = |chunks: &[_]| dq.compute(index, receiver.wait(), chunks, |_| group);
+        when(index.ge(0), || self.cta.outbox.with_chunks(group, index, compute, || receiver.skip()));
+    }
+}
+
+fn hand_over(slot: Vacant) {
+    publish_shared();
+    slot.hand_over();
 }

@@ -2,58 +2,66 @@
 //!
 //! The tiles that visit a unit sum its dQ in the ledger, in float32: the first stores its share, the next ones add
 //! theirs, and the last fetches the sum, adds its own and writes the result. So no pass is needed to clear the sums or
-//! to round them. The unit's counter says how many tiles have been; a deterministic call adds in the order of ranks.
+//! to round them. The unit's counter says how many tiles have been; a deterministic call adds in the order of ranks. In
+//! a solo sweep one courier sends all the shares of a sum, and needs no counter.
 
 use std::ops::Range;
 
 use rapt_ptx::*;
 
 use super::Cta;
-use super::gradient::Gradient;
-use super::outbox::Rota;
-use super::tiles::{KeyTile, Step};
-use crate::kernels::hopper::WARPS_PER_GROUP;
+use super::tiles::KeyTile;
 use crate::kernels::schedule::UNIT_ROWS;
-
-/// The bytes of one column of a warp's float32 rows.
-const COLUMN_BYTES: u32 = 16 * 4;
+use crate::kernels::summary::COLUMN_BYTES;
 
 /// The thread that empties one outbox.
 struct Courier<'a> {
     cta: &'a Cta<'a>,
+    outbox: I32,
     sender: Sender,
     /// The outbox's only slot.
     slot: Vacant,
-    /// The counter to raise once the latest stores have landed, or zero.
-    owed: Global,
+    /// The entry whose counter is to be raised once the latest stores have landed, or a negative number.
+    owed: I32,
+    /// What the next step's counter held a while ago. Looking ahead keeps a trip to memory out of the way.
+    seen: I32,
 }
 
 impl Cta<'_> {
     /// The whole job of that thread.
-    pub(super) fn send(&self, consumer: I32) {
-        let (outbox, rota) = (&self.outbox, Rota::new(consumer, self.sweep.consumers));
-        let sender = outbox.ring.nth(consumer).sender();
-        let courier = Courier { cta: self, slot: sender.acquire(), sender, owed: Global(var(0)) };
+    pub(super) fn send(&self, outbox: I32) {
+        let sender = self.outbox.ring.nth(outbox).sender();
+        let courier = Courier { cta: self, outbox, slot: sender.acquire(), sender, owed: var(-1), seen: var(0) };
+
+        let staging = self.outbox.staging.map(|ring| {
+            let sender = ring.nth(outbox).sender();
+            let slot = sender.acquire();
+            slot.full.arrive();
+            (sender, slot)
+        });
         await_earlier_grids();
         self.scheduler.each_tile_alone(|tile| {
-            if let Some(dq) = &outbox.dq {
+            if self.sweep.dq {
+                courier.seen.set(0);
                 for_each(0, tile.steps(), 1, |index| {
-                    when(rota.is_mine(), || {
-                        let step = tile.step(index);
-                        branch(
-                            tile.is_last_at(step),
-                            || courier.finish_sum(dq, tile, step),
-                            || courier.add_to_sum(tile, step),
-                        );
-                    });
+                    self.outbox.with_chunks(outbox, index, |chunks| courier.send_step(tile, index, chunks), || {});
                 });
             }
-            let panels = if outbox.staging.is_some() { Vec::new() } else { outbox.key_panels() };
-            for panels in panels.chunks(outbox.panels as usize) {
-                courier.offer();
-                courier.dispatch(|slot| {
-                    outbox.store(slot, panels, tile.key_rows(), tile.first_key() + consumer * UNIT_ROWS)
-                });
+            for panels in self.outbox.key_parcels() {
+                let store =
+                    |slot| self.outbox.store(slot, &panels, tile.key_rows(), tile.first_key() + outbox * UNIT_ROWS);
+                match &staging {
+                    Some((sender, slot)) => {
+                        courier.settle();
+                        dispatch(sender, store, || {});
+                        slot.full.arrive();
+                    }
+                    None => {
+                        courier.slot.full.arrive();
+                        courier.settle();
+                        dispatch(&courier.sender, store, || {});
+                    }
+                }
             }
             courier.settle();
         });
@@ -61,71 +69,92 @@ impl Cta<'_> {
 }
 
 impl Courier<'_> {
-    fn add_to_sum(&self, tile: KeyTile, step: Step) {
-        let outbox = &self.cta.outbox;
-        for columns in outbox.query_chunks() {
-            self.offer();
-            if columns.start == 0 {
-                self.await_tiles(step, tile.rank().min(self.cta.patience));
+    /// Sends these chunks of the `index`th step's dQ.
+    fn send_step(&self, tile: KeyTile, index: I32, chunks: &[Range<u32>]) {
+        let (cta, Vacant { data, full, .. }) = (self.cta, &self.slot);
+        let (entry, rank) = (tile.entry(index), tile.rank());
+        let bytes = |columns: &Range<u32>| columns.len() as u32 * COLUMN_BYTES;
+        let look_ahead = |columns: &Range<u32>| {
+            if Some(columns) == chunks.last() {
+                self.look_ahead(tile, index);
             }
-            self.dispatch(|slot| {
-                let send =
-                    |add| self.each_sum(slot, step, &columns, |part, sum, bytes| store_bulk(sum, part, bytes, add));
-                branch(tile.rank().eq(0), || send(false), || send(true));
+        };
+        let add_to_sum = || {
+            for columns in chunks {
+                full.arrive();
+                if *columns == chunks[0] {
+                    self.settle();
+                    self.await_tiles(entry, rank.min(cta.patience));
+                }
+                let send = |add| store_bulk(cta.ledger.entry(entry).sums(columns.start), *data, bytes(columns), add);
+                dispatch(&self.sender, |_| branch(rank.eq(0), || send(false), || send(true)), || look_ahead(columns));
+            }
+            self.owed.set(entry);
+        };
+        let finish_sum = || {
+            self.await_tiles(entry, rank);
+            for columns in chunks {
+                let fetch = || {
+                    full.arrive_expecting(bytes(columns));
+                    load_bulk(*data, cta.ledger.entry(entry).sums(columns.start), bytes(columns), *full);
+                };
+                branch(rank.eq(0), || full.arrive(), fetch);
+                if *columns == chunks[0] {
+                    self.settle();
+                }
+                let (panels, step) =
+                    (cta.outbox.dq.as_ref().expect("dq is wanted").panels(columns.clone()), tile.step(index));
+                let store = |slot| cta.outbox.store(slot, &panels, tile.query_rows(step), step.first_query);
+                dispatch(&self.sender, store, || look_ahead(columns));
+            }
+        };
+        branch(index.lt(tile.shared_steps()), add_to_sum, finish_sum);
+    }
+
+    fn counter(&self, entry: I32) -> Global {
+        let counter = self.cta.ledger.entry(entry).counter();
+        if self.cta.outbox.alternates() { counter } else { counter.plus((self.outbox * 4).widen()) }
+    }
+
+    fn look_ahead(&self, tile: KeyTile, index: I32) {
+        if !self.cta.sweep.is_solo {
+            let next = index + (1 + i32::from(self.cta.outbox.alternates()));
+            when(next.lt(tile.steps()) & tile.rank().gt(0), || {
+                self.seen.set(self.counter(tile.entry(next)).read_count())
             });
         }
-        self.owed.0.set(self.cta.ledger.entry(step.slab, step.head).counter().0);
     }
 
-    fn finish_sum(&self, dq: &Gradient, tile: KeyTile, step: Step) {
-        let (outbox, Vacant { data, full, .. }) = (&self.cta.outbox, &self.slot);
-        when(tile.rank().gt(0), || {
-            // Never wait for others while they may be waiting for this thread.
-            self.settle();
-            self.await_tiles(step, tile.rank());
+    /// Waits until `count` tiles have added to the entry's sum.
+    fn await_tiles(&self, entry: I32, count: I32) {
+        when(self.seen.lt(count), || {
+            if self.cta.sweep.is_solo {
+                await_stores();
+                self.seen.set(i32::MAX);
+            } else {
+                // Never wait for others while they may be waiting for this thread.
+                self.settle();
+                self.counter(entry).await_count(count);
+            }
         });
-        for columns in outbox.query_chunks() {
-            let fetch = || {
-                full.arrive_expecting(WARPS_PER_GROUP * columns.len() as u32 * COLUMN_BYTES);
-                self.each_sum(*data, step, &columns, |part, sum, bytes| load_bulk(part, sum, bytes, *full));
-            };
-            branch(tile.rank().eq(0), || self.offer(), fetch);
-            let panels = dq.panels(columns);
-            self.dispatch(|slot| outbox.store(slot, &panels, tile.query_rows(step), step.first_query));
-        }
-    }
-
-    /// Hands the empty slot to the consumer, who need not wait for the latest stores to land.
-    fn offer(&self) {
-        self.slot.full.arrive();
-        self.settle();
     }
 
     fn settle(&self) {
-        when(self.owed.0.gt(0), || {
-            await_stores();
-            self.owed.raise_count();
-            self.owed.0.set(0);
-        });
+        if !self.cta.sweep.is_solo {
+            when(self.owed.ge(0), || {
+                await_stores();
+                self.counter(self.owed).raise_count();
+                self.owed.set(-1);
+            });
+        }
     }
+}
 
-    fn await_tiles(&self, step: Step, count: I32) {
-        when(count.gt(0), || self.cta.ledger.entry(step.slab, step.head).counter().await_count(count));
-    }
-
-    /// Runs `copy` on each warp's part of the slot, its place in the ledger, and its bytes.
-    fn each_sum(&self, slot: Shared, step: Step, columns: &Range<u32>, copy: impl FnOnce(Shared, Global, u32)) {
-        let sums = self.cta.ledger.entry(step.slab, step.head).sums();
-        let (start, bytes) = (columns.start * WARPS_PER_GROUP * COLUMN_BYTES, columns.len() as u32 * COLUMN_BYTES);
-        self.cta
-            .outbox
-            .each_part(slot, |part, warp| copy(part, sums.plus((warp * bytes as i32 + start as i32).widen()), bytes));
-    }
-
-    /// Waits for the consumer to pack, and then until the copies that `send` starts have emptied the slot.
-    fn dispatch(&self, send: impl FnOnce(Shared)) {
-        send(self.sender.acquire().data);
-        commit_stores();
-        await_store_sources();
-    }
+/// Waits for a parcel, and then until the copies that `send` starts have emptied its slot.
+fn dispatch(sender: &Sender, send: impl FnOnce(Shared), meanwhile: impl FnOnce()) {
+    let slot = sender.acquire().data;
+    send(slot);
+    commit_stores();
+    meanwhile();
+    await_store_sources();
 }

@@ -4,37 +4,55 @@ use std::ops::Range;
 
 use rapt_ptx::*;
 
-use super::Cta;
 use super::outbox::Packer;
+use super::{Cta, Sweep};
+
 use super::tiles::KeyTile;
+
+/// What a warpgroup needs to compute and pack dQ for a tile's steps.
+pub(super) struct Dq<'a> {
+    pub cta: &'a Cta<'a>,
+    pub tile: KeyTile<'a>,
+    pub k: SharedTile<'a>,
+    pub packer: &'a Packer<'a>,
+}
 
 impl Cta<'_> {
     /// The whole job of the assistant's `warp`th warp.
     pub(super) fn assist(&self, warp: I32) {
         let (keys, ds) = (self.k.ring.receiver(), self.ds.expect("an assistant has dQ to do").receiver());
-        assert_eq!(self.outbox.query_chunks().len(), 1, "each step has to go to one courier");
-        let packer = self.outbox.packer(self.outbox.ring.in_turn(self.sweep.consumers), warp * 16);
+        let packer = self.outbox.packer(self.outbox.ring, var(Sweep::CONSUMERS as i32), warp * 16);
+        let writer = self.solo.as_ref().map(|solo| solo.writer(self, warp));
         await_earlier_grids();
         self.scheduler.each_tile(|tile| {
+            writer.iter().for_each(|writer| writer.start_tile(tile));
             let k = keys.wait();
+            let dq = Dq { cta: self, tile, k: self.shapes.k.at(k.data()), packer: &packer };
             for_each(0, tile.steps().uniform(), 1, |index| {
-                self.compute_dq(tile, index, ds.wait(), self.shapes.k.at(k.data()), &packer);
+                writer.iter().for_each(|writer| writer.prepare(tile, index + 1));
+                dq.compute(index, ds.wait(), &self.outbox.chunks, |chunk| self.outbox.owner(index, chunk));
             });
             k.release();
+            writer.iter().for_each(|writer| writer.end_tile(tile));
         });
     }
+}
 
-    /// Computes and packs the share of the tile's `index`th step, in a whole warpgroup.
-    pub(super) fn compute_dq(&self, tile: KeyTile, index: I32, slot: Filled, k: SharedTile, packer: &Packer) {
-        let (step, ds) = (tile.step(index), self.shapes.ds.at(slot.data()));
-        let multiply =
-            |columns: &Range<u32>| multiply_turned(self.structure.half, ds, k.columns(columns.clone())).wait();
-        let pack = |dq, columns: &Range<u32>| packer.pack_queries(&dq, columns.start, tile, step, self.scores.scale);
-        let chunks = self.outbox.query_chunks();
-        let (last, earlier) = chunks.split_last().expect("heads have columns");
-        earlier.iter().for_each(|columns| pack(multiply(columns), columns));
-        let dq = multiply(last);
-        slot.release();
-        pack(dq, last);
+impl Dq<'_> {
+    /// Computes these chunks of the `index`th step, each for the outbox that `owner` names.
+    pub fn compute(&self, index: I32, slot: Filled, chunks: &[Range<u32>], owner: impl Fn(usize) -> I32) {
+        let (cta, mut slot) = (self.cta, Some(slot));
+        for (chunk, columns) in chunks.iter().enumerate() {
+            let ds = cta.shapes.ds.at(slot.as_ref().expect("the last chunk releases it").data());
+            let product = multiply_turned(cta.structure.half, ds, self.k.columns(columns.clone()));
+            let is_last = index.ge(self.tile.shared_steps()).any_in_warp();
+            let (dq, outbox) = (product.wait(), owner(chunk));
+            slot.take_if(|_| chunk + 1 == chunks.len()).into_iter().for_each(Filled::release);
+            branch(
+                is_last,
+                || self.packer.pack_total(outbox, &dq, columns.start, self.tile, index, cta.scores.scale * cta.gain),
+                || self.packer.pack_share(outbox, &dq),
+            );
+        }
     }
 }

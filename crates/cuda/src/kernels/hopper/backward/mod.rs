@@ -8,22 +8,28 @@ mod courier;
 mod dq;
 mod gradient;
 mod loaders;
+mod order;
 mod outbox;
+mod solo;
 mod sweep;
 mod tiles;
 
 use rapt_core::Operand;
 use rapt_ptx::*;
 
+pub use order::Skew;
 pub use sweep::Sweep;
 
 use super::{Feed, WARPS_PER_GROUP};
 use crate::kernels::addressing::Tiles;
 use crate::kernels::dropout::{self, Dropout};
+use crate::kernels::ledger::Ledger;
 use crate::kernels::scores::{Captured, Scores};
-use crate::kernels::summary::{self, Ledger};
+
 use crate::kernels::{Call, Structure};
 use outbox::Outbox;
+
+use solo::Solo;
 use sweep::Shapes;
 use tiles::Scheduler;
 
@@ -33,19 +39,20 @@ struct Cta<'a> {
     sweep: Sweep,
     shapes: Shapes,
     scheduler: Scheduler,
-    /// It has one slot. With two, tiles would be claimed so early that they held up the ones that follow them.
     k: Feed,
     /// Absent if only dV is wanted.
     v: Option<Feed>,
     /// A slot holds a unit's queries, and then its rows of dO.
     q: Feed,
     dout: Tiles,
-    /// The summary of the unit in each of those slots.
+    /// The summary of the unit in each of those slots or, in a solo sweep, of each unit of two streams.
     summaries: Shared,
+    solo: Option<Solo<'a>>,
     ledger: Ledger,
-    /// Comes free when the latest tile's last unit has been asked for.
+    /// Comes free when the loader turns to the latest tile's step that has `lead` more after it.
     pace: Ring,
-    /// The transposed gradients of a step's scores, on their way to the consumer that computes dQ.
+    lead: I32,
+    /// The transposed gradients of a step's scores, on their way to whoever computes dQ.
     ds: Option<Ring>,
     outbox: Outbox,
     /// The most tiles that one waits for before it adds to a unit's sum.
@@ -53,6 +60,7 @@ struct Cta<'a> {
     scores: Scores,
     dbias: Option<Captured>,
     dropout: Option<Dropout>,
+    /// Dropout's. The gradients of the scores are divided by it, which spares each a product.
     gain: F32,
 }
 
@@ -62,8 +70,8 @@ pub fn generate(structure: &Structure, sweep: Sweep, index: usize) -> Program<Ca
     record("rapt_backward", crew.threads(), 1, |parameters, shared| {
         let cta = Cta::declare(parameters, shared, structure, sweep, index);
         let produce = |warp: I32| {
-            let copy = || branch(warp.eq(1), || cta.load_units(), || cta.send(warp - 2));
-            branch(warp.eq(0), || cta.schedule(), || when(elect() & warp.lt(2 + sweep.consumers as i32), copy));
+            let copy = || branch(warp.eq(1), || cta.load(), || cta.send(warp - 2));
+            branch(warp.eq(0), || cta.schedule(), || when(elect(), copy));
         };
         crew.assign_roles(shared, [&produce, &|warp| cta.consume(warp), &|warp| cta.assist(warp)]);
     })
@@ -77,24 +85,35 @@ impl<'a> Cta<'a> {
         sweep: Sweep,
         index: usize,
     ) -> Self {
-        let (shapes, warps) = (sweep.shapes(structure), sweep.consumers * WARPS_PER_GROUP);
+        let (shapes, warps) = (sweep.shapes(structure), Sweep::CONSUMERS * WARPS_PER_GROUP);
         let all_warps = warps + WARPS_PER_GROUP * u32::from(sweep.has_assistant);
+        let ds_readers =
+            if sweep.has_assistant || sweep.chunks(structure).len() == 1 { WARPS_PER_GROUP } else { warps };
         let mut feed = |operand, shape: TileShape, slots, bytes| Feed {
             tiles: Tiles::declare(parameters, operand, shape),
             ring: Ring::new(shared, slots, bytes, if operand == Operand::K { all_warps } else { warps }),
         };
         Self {
-            k: feed(Operand::K, shapes.k, 1, shapes.k.bytes()),
+            k: feed(Operand::K, shapes.k, sweep.key_slots, shapes.k.bytes()),
             v: sweep.needs_ds().then(|| feed(Operand::V, shapes.v, 1, shapes.v.bytes())),
             q: feed(Operand::Q, shapes.q, sweep.stages, shapes.q.bytes() + shapes.dout.bytes()),
             dout: Tiles::declare(parameters, Operand::DOut, shapes.dout),
-            summaries: shared.reserve(sweep.stages * summary::BYTES),
+            summaries: shared.reserve(sweep.summary_bytes()),
+            solo: sweep.is_solo.then(|| Solo::declare(parameters, shared, structure, sweep)),
+            lead: parameters.scalar(move |call| call.grid(index).lead),
             ledger: Ledger::declare(parameters),
             pace: Ring::new(shared, 1, 0, 1),
-            ds: sweep.dq.then(|| Ring::written_by(warps, shared, Sweep::DS_SLOTS, shapes.ds.bytes(), WARPS_PER_GROUP)),
+            ds: sweep.dq.then(|| Ring::written_by(warps, shared, sweep.ds_slots, shapes.ds.bytes(), ds_readers)),
             outbox: Outbox::declare(parameters, shared, structure, sweep),
             patience: parameters.scalar(|call| if call.problem().deterministic { i32::MAX } else { 1 }),
-            scheduler: Scheduler::declare(parameters, shared, structure, sweep, index, all_warps + 1 + sweep.consumers),
+            scheduler: Scheduler::declare(
+                parameters,
+                shared,
+                structure,
+                sweep,
+                index,
+                all_warps + 1 + Sweep::CONSUMERS,
+            ),
             scores: Scores::declare(parameters, structure),
             dbias: sweep.dbias.then(|| Captured::declare(parameters, structure, Operand::DBias)),
             dropout: Dropout::declare(parameters, structure),
@@ -103,10 +122,5 @@ impl<'a> Cta<'a> {
             sweep,
             shapes,
         }
-    }
-
-    /// Where the summary lies that belongs to the slot of `q` at `slot`.
-    fn summary_of(&self, slot: I32) -> Shared {
-        self.summaries.plus(slot * summary::BYTES as i32)
     }
 }

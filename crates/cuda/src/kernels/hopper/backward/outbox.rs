@@ -1,4 +1,4 @@
-//! How gradients leave a CTA. There is an outbox for each consumer, whose courier sends what is packed into it.
+//! How gradients leave a CTA: warpgroups pack *parcels* into outboxes, and each outbox's courier sends them.
 
 use std::ops::Range;
 
@@ -8,44 +8,25 @@ use rapt_ptx::*;
 
 use super::Sweep;
 use super::gradient::Gradient;
-use super::tiles::{KeyTile, Step};
+use super::tiles::KeyTile;
 use crate::kernels::addressing::{Rows, Tiles};
-use crate::kernels::hopper::{WARPS_PER_GROUP, store_through};
+use crate::kernels::hopper::WARPS_PER_GROUP;
 use crate::kernels::{Call, Structure};
 
-/// More columns of dQ at once would not fit in registers.
-const WIDEST_CHUNK: u32 = 128;
-
 pub struct Outbox {
-    /// The first consumer's. The courier "fills" its one slot by emptying it, or by fetching sums into it.
+    /// The first outbox. The courier "fills" its one slot by emptying it, or by fetching sums into it.
     pub ring: Ring,
-    /// As much room again, through which consumers store dK and dV, if an assistant has the outboxes.
-    pub staging: Option<Shared>,
+    /// The first of those for dK and dV, if they have their own.
+    pub staging: Option<Ring>,
     half: Half,
     panel: TileShape,
-    pub panels: u32,
+    /// The columns of dQ in each of a step's parcels.
+    pub chunks: Vec<Range<u32>>,
     pub dq: Option<Gradient>,
     /// dK and dV, of those that are wanted.
     by_keys: Vec<Gradient>,
-}
-
-/// Deals out a CTA's steps to its consumers, from the first on.
-pub struct Rota {
-    consumers: i32,
-    count: I32,
-}
-
-impl Rota {
-    /// For one of `consumers`, which is a power of two.
-    pub fn new(consumer: I32, consumers: u32) -> Self {
-        Self { consumers: consumers as i32, count: consumer - 1 }
-    }
-
-    /// Whether the next step's dQ is this consumer's job.
-    pub fn is_mine(&self) -> Pred {
-        self.count.set(self.count + 1);
-        (self.count & (self.consumers - 1)).eq(0)
-    }
+    /// How many of their panels make a parcel.
+    key_panels: usize,
 }
 
 impl Outbox {
@@ -55,137 +36,129 @@ impl Outbox {
         structure: &Structure,
         sweep: Sweep,
     ) -> Self {
-        let shapes = sweep.shapes(structure);
+        let (shapes, bytes) = (sweep.shapes(structure), sweep.outbox_bytes(structure));
         let wanted =
             [(sweep.dq, Operand::DQ, shapes.q), (sweep.dk, Operand::DK, shapes.k), (sweep.dv, Operand::DV, shapes.v)];
         let [dq, dk, dv] = wanted.map(|(is_wanted, operand, shape)| {
             is_wanted.then(|| Gradient::declare(parameters, structure, operand, shapes.panel, shape.columns))
         });
-        let bytes = WARPS_PER_GROUP * sweep.outbox_panels * shapes.panel.bytes();
+        let key_bytes = if sweep.has_assistant { sweep.staged_panels * shapes.panel.bytes() } else { bytes };
         Self {
-            ring: Ring::several(shared, sweep.consumers, 1, bytes, WARPS_PER_GROUP),
-            staging: sweep.has_assistant.then(|| shared.reserve(sweep.consumers * bytes)),
+            ring: Ring::several(shared, Sweep::CONSUMERS, 1, bytes, WARPS_PER_GROUP),
+            staging: sweep
+                .has_assistant
+                .then(|| Ring::several(shared, Sweep::CONSUMERS, 1, key_bytes, WARPS_PER_GROUP)),
             half: structure.half,
             panel: shapes.panel,
-            panels: sweep.outbox_panels,
+            chunks: sweep.chunks(structure),
             dq,
             by_keys: dk.into_iter().chain(dv).collect(),
+            key_panels: (key_bytes / shapes.panel.bytes()) as usize,
         }
     }
 
-    /// The side of the warp that packs the rows from `warp_row` into each slot of `ring`.
-    pub fn packer(&self, ring: Ring, warp_row: I32) -> Packer<'_> {
-        Packer { outbox: self, slots: ring.receiver(), warp_row }
+    /// Whether the outboxes take whole steps in turn. Otherwise they take each step's chunks in turn.
+    pub fn alternates(&self) -> bool {
+        self.chunks.len() == 1
     }
 
-    /// The columns of dQ that go at once.
-    pub fn query_chunks(&self) -> Vec<Range<u32>> {
-        let (columns, width) =
-            (self.dq.as_ref().map_or(0, |dq| dq.columns), (self.panels / 2 * self.panel.columns).min(WIDEST_CHUNK));
-        (0..columns).step_by(width as usize).map(|first| first..columns.min(first + width)).collect()
+    /// The outbox for the `chunk`th parcel of the `index`th step. It is the same in all tiles.
+    pub fn owner(&self, index: I32, chunk: usize) -> I32 {
+        if self.alternates() { index & 1 } else { var(chunk as i32 & 1) }
     }
 
-    /// The panels of dK and dV that are not written directly.
-    pub fn key_panels(&self) -> Vec<(&Tiles, u32)> {
-        self.by_keys.iter().flat_map(|gradient| gradient.panels(0..gradient.columns)).collect()
+    /// Runs `body` on the chunks of the `index`th step that go through this outbox, or `otherwise` if none does.
+    pub fn with_chunks(&self, outbox: I32, index: I32, body: impl Fn(&[Range<u32>]), otherwise: impl FnOnce()) {
+        let from = |first: usize| self.chunks[first..].iter().step_by(2).cloned().collect::<Vec<_>>();
+        let second = || if self.alternates() { otherwise() } else { body(&from(1)) };
+        branch(self.owner(index, 0).eq(outbox), || body(&from(0)), second);
     }
 
-    fn warp_bytes(&self) -> i32 {
-        (self.panels * self.panel.bytes()) as i32
-    }
-
-    /// The part of `buffer` that belongs to the warp whose rows start at `warp_row`.
-    fn part_at(&self, buffer: Shared, warp_row: I32) -> Shared {
-        buffer.plus(warp_row * (self.warp_bytes() / 16))
-    }
-
-    /// Where each of a warp's panels starts.
-    fn places(&self, part: Shared) -> impl Iterator<Item = Shared> {
-        (0..).step_by(self.panel.bytes() as usize).map(move |offset| part.plus(offset))
-    }
-
-    /// Each warp's part of `slot`, with its index.
-    pub fn each_part(&self, slot: Shared, body: impl FnOnce(Shared, I32)) {
-        for_each(0, WARPS_PER_GROUP as i32, 1, |warp| body(slot.plus(warp * self.warp_bytes()), warp));
+    /// The panels in each of a consumer's parcels of dK and dV, each with its first column.
+    pub fn key_parcels(&self) -> Vec<Vec<(&Tiles, u32)>> {
+        let panels: Vec<_> = self.by_keys.iter().flat_map(|gradient| gradient.panels(0..gradient.columns)).collect();
+        panels.chunks(self.key_panels).map(<[_]>::to_vec).collect()
     }
 
     /// Starts storing the 64 rows from `first` of these panels, each with its first column.
     pub fn store(&self, slot: Shared, panels: &[(&Tiles, u32)], rows: Rows, first: I32) {
-        self.each_part(slot, |part, warp| {
-            let first = first + warp * 16;
-            when(first.lt(rows.count), || {
-                for (place, (tiles, column)) in self.places(part).zip(panels) {
-                    tiles.store(self.panel.at(&place), rows, first, *column);
-                }
-            });
-        });
-    }
-}
-
-/// A computing warp's side of an outbox.
-pub struct Packer<'a> {
-    outbox: &'a Outbox,
-    slots: Receiver,
-    warp_row: I32,
-}
-
-impl Packer<'_> {
-    /// Packs the tile's share of the step's dQ from `first_column` on, yet to be multiplied by `scale`.
-    pub fn pack_queries(&self, dq: &Accumulator, first_column: u32, tile: KeyTile, step: Step, scale: F32) {
-        let gradient = self.outbox.dq.as_ref().expect("dq is wanted");
-        self.pack(|part| {
-            let finish = || {
-                when(tile.rank().gt(0), || dq.add_dumped(part));
-                sync_warp();
-                dq.scale_rows([scale; 2]);
-                self.write(
-                    part,
-                    &gradient.write_or_split(dq, tile.query_rows(step), step.first_query + self.warp_row, first_column),
-                );
-            };
-            branch(tile.is_last_at(step).any_in_warp(), finish, || dq.dump(part));
-        });
-    }
-
-    /// Packs dK and dV, of those that are wanted, for the tile's keys from `group_row` on.
-    pub fn pack_keys(&self, sums: impl Iterator<Item = Accumulator>, tile: KeyTile, group_row: I32) {
-        let first_row = tile.first_key() + group_row + self.warp_row;
-        let gradients = self.outbox.by_keys.iter().zip(sums);
-        let panels: Vec<_> = gradients
-            .flat_map(|(gradient, sums)| gradient.write_or_split(&sums, tile.key_rows(), first_row, 0))
-            .collect();
-        let Some(staging) = self.outbox.staging else {
-            return panels
-                .chunks(self.outbox.panels as usize)
-                .for_each(|panels| self.pack(|part| self.write(part, panels)));
-        };
-        let (rows, buffer) = (tile.key_rows(), self.outbox.part_at(staging, group_row + self.warp_row));
-        let parts: Vec<_> = self
-            .outbox
-            .key_panels()
-            .into_iter()
-            .zip(panels)
-            .map(|((tiles, column), panel)| (tiles, column, panel))
-            .collect();
-        when(first_row.lt(rows.count).any_in_warp(), || {
-            for parts in parts.chunks(self.outbox.panels as usize) {
-                store_through(buffer, self.outbox.half, parts, rows, first_row);
+        when(first.lt(rows.count), || {
+            for (place, (tiles, column)) in self.places(slot).zip(panels) {
+                tiles.store(self.panel.at(&place), rows, first, *column);
             }
         });
     }
 
-    fn pack(&self, write: impl FnOnce(Shared)) {
-        let slot = self.slots.wait();
-        write(self.outbox.part_at(*slot.data(), self.warp_row));
+    /// The side of a warp whose rows start at `warp_row` in the `group`th computing warpgroup. It packs into the rings
+    /// from `first` on.
+    pub fn packer(&self, first: Ring, group: I32, warp_row: I32) -> Packer<'_> {
+        Packer { outbox: self, slots: first.picker(), group, warp_row }
+    }
+
+    /// Where each panel of a parcel starts.
+    fn places(&self, slot: Shared) -> impl Iterator<Item = Shared> {
+        (0..).step_by(self.panel.bytes() as usize).map(move |offset| slot.plus(offset))
+    }
+}
+
+/// A computing warp's side of the outboxes.
+pub struct Packer<'a> {
+    outbox: &'a Outbox,
+    slots: Picker,
+    pub group: I32,
+    warp_row: I32,
+}
+
+impl Packer<'_> {
+    /// Packs the tile's share of the sum of a chunk of dQ.
+    pub fn pack_share(&self, outbox: I32, dq: &Accumulator) {
+        self.pack(outbox, |slot| dq.dump(self.part(slot, dq)));
+    }
+
+    /// Packs the finished chunk of the `index`th step's dQ from `first_column` on, multiplied by `scale`.
+    pub fn pack_total(&self, outbox: I32, dq: &Accumulator, first_column: u32, tile: KeyTile, index: I32, scale: F32) {
+        let (gradient, step) = (self.outbox.dq.as_ref().expect("dq is wanted"), tile.step(index));
+        let follows = tile.rank().gt(0).any_in_warp();
+        self.pack(outbox, |slot| {
+            when(follows, || {
+                dq.add_dumped(self.part(slot, dq));
+                // Each warp's rows go where other warps' sums are.
+                sync_some(self.group + 1, WARPGROUP);
+            });
+            dq.scale_rows([scale; 2]);
+            let first_row = step.first_query + self.warp_row;
+            self.write(slot, &gradient.write_or_split(dq, tile.query_rows(step), first_row, first_column));
+        });
+    }
+
+    /// Packs the consumer's dK and dV, of those that are wanted, for the keys from `first_key` on.
+    pub fn pack_keys(&self, sums: impl Iterator<Item = Accumulator>, tile: KeyTile, first_key: I32) {
+        let gradients = self.outbox.by_keys.iter().zip(sums);
+        let panels: Vec<_> = gradients
+            .flat_map(|(gradient, sums)| gradient.write_or_split(&sums, tile.key_rows(), first_key, 0))
+            .collect();
+        for panels in panels.chunks(self.outbox.key_panels) {
+            self.pack(self.group, |slot| self.write(slot, panels));
+        }
+    }
+
+    fn pack(&self, outbox: I32, write: impl FnOnce(Shared)) {
+        let slot = self.slots.wait(outbox);
+        write(*slot.data());
         sync_warp();
         slot.release();
     }
 
-    fn write(&self, part: Shared, panels: &[Accumulator]) {
-        for (place, panel) in self.outbox.places(part).zip(panels) {
+    /// Where the warp's rows of `sums` lie in `slot`.
+    fn part(&self, slot: Shared, sums: &Accumulator) -> Shared {
+        slot.plus(self.warp_row * (4 * sums.columns() as i32))
+    }
+
+    fn write(&self, slot: Shared, panels: &[Accumulator]) {
+        for (place, panel) in self.outbox.places(slot).zip(panels) {
             TileShape { columns: panel.columns(), ..self.outbox.panel }
                 .at(&place)
-                .write_unpublished(var(0), &panel.round(self.outbox.half));
+                .write_unpublished(self.warp_row, &panel.round(self.outbox.half));
         }
         publish_shared();
     }

@@ -1,11 +1,13 @@
 //! The choices that shape a backward kernel, and whether they fit the hardware.
 
 use std::fmt;
+use std::ops::Range;
 
-use rapt_ptx::TileShape;
+use rapt_core::Problem;
 use rapt_ptx::device::Swizzle;
+use rapt_ptx::{SharedMemory, TileShape};
 
-use crate::kernels::hopper::{Crew, WARPS_PER_GROUP, fits_shared};
+use crate::kernels::hopper::{Crew, fits_shared};
 use crate::kernels::schedule::UNIT_ROWS;
 use crate::kernels::{Structure, summary};
 
@@ -16,15 +18,20 @@ pub struct Sweep {
     pub dk: bool,
     pub dv: bool,
     pub dbias: bool,
-    /// Warpgroups that compute, 64 keys each: 1 or 2.
-    pub consumers: u32,
-    /// Whether a third warpgroup computes dQ, so that the consumers never stop for it. They then store dK and dV
-    /// themselves.
+    /// Whether one CTA takes all of a stream's tiles and summarises its units, so that no kernel need run before.
+    /// It needs an assistant.
+    pub is_solo: bool,
+
+    /// Whether a further warpgroup computes dQ, so that the consumers never stop for it.
     pub has_assistant: bool,
-    /// Units of queries that shared memory holds.
+    /// What shared memory holds: units of queries, tiles of keys, and steps' gradients of scores.
     pub stages: u32,
-    /// Panels of 16 rows in each warp's part of an outbox; an even number.
-    pub outbox_panels: u32,
+    pub key_slots: u32,
+    pub ds_slots: u32,
+    /// The columns of dQ that leave at once.
+    pub chunk: u32,
+    /// The panels of dK and dV that leave at once, if an assistant has the outboxes.
+    pub staged_panels: u32,
     /// Whether a consumer keeps its keys, and its values, in registers, which spares shared memory's bandwidth.
     pub holds: [bool; 2],
     pub swizzle: Swizzle,
@@ -38,43 +45,73 @@ pub(super) struct Shapes {
     pub k: TileShape,
     pub v: TileShape,
     pub ds: TileShape,
-    /// One panel of one warp's rows of a gradient.
+    /// One panel of a warpgroup's rows of a gradient.
     pub panel: TileShape,
 }
 
 impl Sweep {
-    /// dQ lags a step behind, so that no consumer waits for another's part of dS.
-    pub(super) const DS_SLOTS: u32 = 2;
+    /// Warpgroups that compute, 64 keys each. Each has an outbox, and each outbox a courier.
+    pub(super) const CONSUMERS: u32 = 2;
+    pub const TILE_KEYS: u32 = Self::CONSUMERS * UNIT_ROWS as u32;
+    /// The most units that a solo sweep's streams may have.
+    pub const SOLO_UNITS: u32 = 8;
+
+    /// The units of a stream, if every slot is used.
+    pub fn stream_units(problem: &Problem) -> usize {
+        problem.query_slots().div_ceil(UNIT_ROWS as usize) * problem.group()
+    }
 
     pub fn fits(self, structure: &Structure) -> bool {
         let Shapes { q, dout, k, v, ds, panel } = self.shapes(structure);
         fits_shared(&[
-            k.bytes(),
+            self.key_slots * k.bytes(),
             v.bytes() * u32::from(self.needs_ds()),
             self.stages * (q.bytes() + dout.bytes()),
-            self.stages * summary::BYTES,
-            Self::DS_SLOTS * ds.bytes() * u32::from(self.dq),
-            self.consumers * WARPS_PER_GROUP * self.outbox_panels * panel.bytes() * (1 + u32::from(self.has_assistant)),
+            self.summary_bytes(),
+            self.out_slots() * dout.bytes(),
+            self.ds_slots * ds.bytes() * u32::from(self.dq),
+            Self::CONSUMERS * self.outbox_bytes(structure),
+            Self::CONSUMERS * self.staged_panels * panel.bytes(),
         ])
-    }
-
-    /// The keys in a tile.
-    pub fn tile_keys(self) -> u32 {
-        self.consumers * UNIT_ROWS as u32
     }
 
     /// The first warpgroup has more to do than forward's, so it gives up only the registers that wide sums need.
     pub(super) fn crew(self, structure: &Structure) -> Crew {
         let columns = u32::from(self.dk) * structure.qk_width + u32::from(self.dv) * structure.v_width;
-        let is_tight = columns > if structure.score.is_some() { 128 } else { 192 };
-        let (producer_registers, assistant_registers) =
-            if self.has_assistant { (24, Some(88)) } else { (if is_tight { 24 } else { 40 }, None) };
-        Crew { consumers: self.consumers, producer_registers, assistant_registers }
+        let is_tight = columns > 128 && (structure.score.is_some() || structure.has_dropout);
+        let (producer_registers, assistant_registers) = match (self.has_assistant, self.chunk) {
+            (true, ..=64) => (40, Some(72)),
+            (true, _) => (32, Some(80)),
+            (false, _) => (if is_tight { 24 } else { 40 }, None),
+        };
+        Crew { consumers: Self::CONSUMERS, producer_registers, assistant_registers }
     }
 
     /// Whether the gradients of the scores are needed.
     pub(super) fn needs_ds(self) -> bool {
         self.dq || self.dk || self.dbias
+    }
+
+    /// The units of out that shared memory holds.
+    pub(super) fn out_slots(self) -> u32 {
+        u32::from(self.is_solo) * (self.stages - 1)
+    }
+
+    pub(super) fn summary_bytes(self) -> u32 {
+        (if self.is_solo { 2 * Self::SOLO_UNITS } else { self.stages } * summary::BYTES).max(SharedMemory::ALIGNMENT)
+    }
+
+    /// The columns of dQ in each of a step's parcels.
+    pub(super) fn chunks(self, structure: &Structure) -> Vec<Range<u32>> {
+        let columns = self.shapes(structure).q.columns * u32::from(self.dq);
+        (0..columns).step_by(self.chunk as usize).map(|first| first..columns.min(first + self.chunk)).collect()
+    }
+
+    /// Room for a chunk in float32; and without an assistant, for twice its panels of dK and dV.
+    pub(super) fn outbox_bytes(self, structure: &Structure) -> u32 {
+        let panel = self.shapes(structure).panel;
+        let rounded = self.chunk.div_ceil(panel.columns) * panel.bytes();
+        if self.has_assistant { rounded.max(self.chunk * summary::COLUMN_BYTES) } else { 2 * rounded }
     }
 
     pub(super) fn shapes(self, structure: &Structure) -> Shapes {
@@ -83,10 +120,10 @@ impl Sweep {
         Shapes {
             q: shape(unit, structure.qk_width),
             dout: shape(unit, structure.v_width),
-            k: shape(self.tile_keys(), structure.qk_width),
-            v: shape(self.tile_keys(), structure.v_width),
-            ds: TileShape { rows: self.tile_keys(), columns: unit, swizzle: Swizzle::B128 },
-            panel: shape(unit / WARPS_PER_GROUP, self.swizzle.columns()),
+            k: shape(Self::TILE_KEYS, structure.qk_width),
+            v: shape(Self::TILE_KEYS, structure.v_width),
+            ds: TileShape { rows: Self::TILE_KEYS, columns: unit, swizzle: Swizzle::B128 },
+            panel: shape(unit, self.swizzle.columns()),
         }
     }
 }
@@ -95,6 +132,7 @@ impl fmt::Display for Sweep {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let wanted = [(self.dq, "dq "), (self.dk, "dk "), (self.dv, "dv "), (self.dbias, "dbias ")];
         wanted.into_iter().filter(|(is_wanted, _)| *is_wanted).try_for_each(|(_, name)| f.write_str(name))?;
-        write!(f, "in {UNIT_ROWS}x{} tiles, {} stages", self.tile_keys(), self.stages)
+        write!(f, "in {UNIT_ROWS}x{} tiles, {} stages", Self::TILE_KEYS, self.stages)?;
+        f.write_str(if self.is_solo { ", one CTA to a head" } else { "" })
     }
 }

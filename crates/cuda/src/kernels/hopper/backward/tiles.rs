@@ -7,22 +7,32 @@
 use rapt_core::{Sequences, Span, Visibility};
 use rapt_ptx::*;
 
-use super::Sweep;
+use super::{Sweep, order};
 use crate::kernels::addressing::Rows;
 use crate::kernels::hopper::LOOKAHEAD;
-use crate::kernels::lengths::{Extent, partition_point};
+use crate::kernels::ledger::Numbering;
+use crate::kernels::lengths::Extent;
 use crate::kernels::schedule::{Batch, Board, Tile, UNIT_ROWS, ragged, slabs};
-use crate::kernels::summary::Numbering;
 use crate::kernels::{Call, Structure};
 
-const RECORD_BYTES: u32 = 48;
+const RECORD_BYTES: u32 = 80;
+
+enum Order {
+    Dense(order::Order),
+    Ragged(ragged::Order),
+    /// CTAs take this many whole streams in turn.
+    Solo(I32),
+}
 
 pub struct Scheduler {
-    order: ragged::Order,
+    order: Order,
+    /// Absent in a solo sweep.
+    numbering: Option<Numbering>,
+    kv_heads: Divisor,
+    /// All the keys that a tile has room for, or only the first consumer's.
+    tile_keys: Divisor,
     batch: Batch,
-    numbering: Numbering,
     visibility: Visibility,
-    sweep: Sweep,
     board: Board,
 }
 
@@ -38,8 +48,6 @@ pub struct KeyTile<'a> {
 pub struct Step {
     pub head: I32,
     pub first_query: I32,
-    /// Its place in the ledger.
-    pub slab: I32,
 }
 
 impl Scheduler {
@@ -51,25 +59,61 @@ impl Scheduler {
         index: usize,
         readers: u32,
     ) -> Self {
+        let order = match structure.is_dense() {
+            _ if sweep.is_solo => Order::Solo(parameters.scalar(move |call| call.grid(index).streams)),
+            true => Order::Dense(order::Order::declare(parameters, index)),
+            false => Order::Ragged(ragged::Order::declare(parameters, structure, index)),
+        };
         Self {
-            order: ragged::Order::declare(parameters, structure, index),
+            order,
+            numbering: (!sweep.is_solo).then(|| Numbering::declare(parameters, structure)),
+            kv_heads: parameters.divisor(|call| call.problem().kv_heads() as i32),
+            tile_keys: parameters.divisor(move |call| call.grid(index).tile_keys),
             batch: Batch::declare(parameters, structure),
-            numbering: Numbering::declare(parameters, structure),
             visibility: structure.visibility,
-            sweep,
             board: Board::new(shared, LOOKAHEAD, RECORD_BYTES, readers),
         }
     }
 
     /// The scheduling warp's job. It runs `announced` on each tile before it claims the next.
     pub fn run(&self, announced: impl FnOnce(KeyTile)) {
-        let tiles = |_, keys: Span<I32>| Divisor::constant(self.sweep.tile_keys() as i32).divide_up(keys.len);
+        let tiles = |_, keys: Span<I32>| self.tile_keys.divide_up(keys.len);
         self.board.fill(|poster| {
-            self.order.each(&self.batch, tiles, |tile| {
-                let record = poster.post(|record| self.write(record, &tile));
+            let table = var(0);
+            let announce = |tile: Tile| {
+                let record = poster.post(|record| self.write(record, &tile, table));
                 announced(KeyTile { scheduler: self, record });
-            });
+            };
+            let dense_tile = |stream, rank| {
+                let (sequence, kv_head) = self.kv_heads.divide(stream);
+                Tile {
+                    sequence,
+                    kv_head,
+                    rank,
+                    queries: self.batch.queries.span(sequence),
+                    keys: self.batch.keys.span(sequence),
+                }
+            };
+            match &self.order {
+                Order::Dense(order) => order.each(|stream, rank| announce(dense_tile(stream, rank))),
+                Order::Ragged(order) => order.each(&self.batch, tiles, announce),
+                Order::Solo(streams) => {
+                    let stream = cta_index();
+                    repeat(|exit| {
+                        let tile = dense_tile(stream, var(0));
+                        for_each(0, tiles(tile.queries, tile.keys), 1, |rank| announce(Tile { rank, ..tile }));
+                        stream.set(stream + cta_count());
+                        table.set(table ^ 1);
+                        exit.when(stream.ge(*streams));
+                    });
+                }
+            }
         });
+    }
+
+    /// How many query heads a stream has.
+    pub fn group(&self) -> I32 {
+        self.batch.group.value
     }
 
     /// Runs `body` on each of the CTA's tiles, in a whole warp.
@@ -82,23 +126,27 @@ impl Scheduler {
         self.board.each_tile_alone(|&record| body(KeyTile { scheduler: self, record }));
     }
 
-    /// Lanes 0 and 1 each count one consumer's steps.
-    fn write(&self, record: &Shared, tile: &Tile) {
-        let (queries, keys, group) = (tile.queries, tile.keys, self.batch.group.value);
-        let extent = Extent { visibility: self.visibility, queries: queries.len, keys: keys.len };
-        let first_key = tile.rank * self.sweep.tile_keys() as i32 + (lane() & 1) * UNIT_ROWS;
-        let slabs = slabs(queries.len);
-        let blind = match self.visibility.causal {
-            true => partition_point(slabs, |slab| extent.unit_key_end(slab * UNIT_ROWS).le(first_key)),
-            false => first_key.lt(keys.len).select(0, slabs),
-        };
-        let [first, second] = [0, 1].map(|lane| ((slabs - blind) * group).in_lane(lane));
+    /// Lanes 0 to 2 count the steps that see any key of the first consumer, of the second and of the next tile. Lanes 4
+    /// and 5 count those whose every query sees all of a consumer's.
+    fn write(&self, record: &Shared, tile: &Tile, table: I32) {
+        let (queries, keys, group) = (tile.queries, tile.keys, self.group());
+        let (first_key, slabs) = (tile.rank * self.tile_keys.value, slabs(queries.len));
+        let key_end = (first_key + self.tile_keys.value).min(keys.len);
+        let (is_next, inset) = ((lane() & 2).gt(0), (lane() & 4).eq(0).select(0, UNIT_ROWS - 1));
+        let key = is_next.select(key_end, first_key + (lane() & 1) * UNIT_ROWS + inset);
+        let first_query = Extent { visibility: self.visibility, queries: queries.len, keys: keys.len }.first_query(key);
+        let is_seen = first_query.lt(queries.len) & (is_next | key.lt(key_end));
+        let seen_slabs = is_seen.select(slabs - ((first_query + inset) >> UNIT_ROWS.ilog2() as i32), 0);
+        when(lane().lt(8), || record.plus(lane() * 4).store_all(&[seen_slabs * group]));
 
+        let first_entry = match &self.numbering {
+            Some(numbering) => numbering.first_entry(tile.sequence, queries, tile.kv_head * group),
+            None => cta_index() * slabs * group,
+        };
         when(elect(), || {
-            record.store_all(&[first, second, tile.rank, tile.rank * self.sweep.tile_keys() as i32]);
-            record.plus(16).store_all(&[queries.start, queries.len, keys.start, keys.len]);
-            let first_slab = self.numbering.first_slab(tile.sequence, queries);
-            record.plus(32).store_all(&[tile.sequence, tile.kv_head, slabs - 1, first_slab]);
+            record.plus(32).store_all(&[queries.start, queries.len, keys.start, keys.len]);
+            record.plus(48).store_all(&[tile.sequence, tile.kv_head, slabs - 1, first_entry]);
+            record.plus(64).store_all(&[tile.rank, first_key, table, key_end]);
         });
     }
 }
@@ -114,42 +162,73 @@ impl KeyTile<'_> {
         self.record.plus(consumer * 4).load()
     }
 
-    pub fn rank(self) -> I32 {
+    /// How many steps, from the first on, hide none of this consumer's keys by position.
+    pub fn plain_steps_of(self, consumer: I32) -> I32 {
+        self.steps_of(consumer + 4)
+    }
+
+    /// How many steps, from the first on, visit a unit that a later tile will visit too.
+    pub fn shared_steps(self) -> I32 {
         self.word(2)
     }
 
+    /// How many units the stream has; the steps visit the first of them.
+    pub fn units(self) -> I32 {
+        (self.word(14) + 1) * self.scheduler.group()
+    }
+
+    /// Whether it is its stream's last.
+    pub fn is_last(self) -> Pred {
+        self.word(19).eq(self.word(11))
+    }
+
+    /// Which of a solo sweep's two tables of summaries its stream has.
+    pub fn table(self) -> I32 {
+        self.word(18)
+    }
+
+    pub fn rank(self) -> I32 {
+        self.word(16)
+    }
+
     pub fn sequence(self) -> I32 {
-        self.word(8)
+        self.word(12)
     }
 
     pub fn first_key(self) -> I32 {
-        self.word(3)
+        self.word(17)
     }
 
     pub fn extent(self) -> Extent {
-        Extent { visibility: self.scheduler.visibility, queries: self.word(5), keys: self.word(7) }
+        Extent { visibility: self.scheduler.visibility, queries: self.word(9), keys: self.word(11) }
     }
 
     pub fn step(self, index: I32) -> Step {
-        let group = self.scheduler.batch.group;
-        let (from_end, member) = group.divide(index);
-        let slab = self.word(10) - from_end;
-        Step { head: self.word(9) * group.value + member, first_query: slab * UNIT_ROWS, slab: self.word(11) + slab }
+        let (slab, member) = self.unit(index);
+        Step { head: self.word(13) * self.scheduler.group() + member, first_query: slab * UNIT_ROWS }
     }
 
-    /// Whether no later tile visits the unit.
-    pub fn is_last_at(self, step: Step) -> Pred {
-        self.extent().unit_key_end(step.first_query).le(self.first_key() + self.scheduler.sweep.tile_keys() as i32)
+    /// The place in the ledger of the `index`th step's unit. A solo CTA keeps to the same few, which stay in the cache.
+    pub fn entry(self, index: I32) -> I32 {
+        let Some(numbering) = &self.scheduler.numbering else { return self.word(15) + index };
+        let (slab, member) = self.unit(index);
+        self.word(15) + slab * numbering.heads.value + member
     }
 
     /// Where the step's sequence and head lie in q, and in the tensors shaped like it.
     pub fn query_rows(self, step: Step) -> Rows {
-        self.rows(self.scheduler.batch.queries.sequences, step.head, 4)
+        self.rows(self.scheduler.batch.queries.sequences, step.head, 8)
     }
 
-    /// Where the stream lies in k, and in the tensors shaped like it.
+    /// Where the stream lies, up to the tile's end, in k and in the tensors shaped like it.
     pub fn key_rows(self) -> Rows {
-        self.rows(self.scheduler.batch.keys.sequences, self.word(9), 6)
+        Rows { count: self.word(19), ..self.rows(self.scheduler.batch.keys.sequences, self.word(13), 10) }
+    }
+
+    /// The slab of the `index`th step's unit, and which of the stream's query heads it has.
+    fn unit(self, index: I32) -> (I32, I32) {
+        let (from_end, member) = self.scheduler.batch.group.divide(index);
+        (self.word(14) - from_end, member)
     }
 
     fn rows(self, sequences: Sequences, head: I32, word: i32) -> Rows {

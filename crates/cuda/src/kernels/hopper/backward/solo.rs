@@ -1,0 +1,134 @@
+//! How a CTA that has its streams to itself summarises their units, so that no kernel need run before it.
+//!
+//! The scheduling warp starts the summaries of the next stream from its statistics. In a stream's first tile, the rows
+//! of out follow each unit into shared memory, and the assistant multiplies them with dO a step ahead of the consumers.
+
+use rapt_core::Operand;
+use rapt_ptx::*;
+
+use super::tiles::KeyTile;
+use super::{Cta, Sweep};
+use crate::kernels::addressing::Tiles;
+use crate::kernels::hopper::{Feed, WARPS_PER_GROUP};
+use crate::kernels::summary::{Summariser, Summary, add_products};
+use crate::kernels::{Call, Structure};
+
+pub struct Solo<'a> {
+    summariser: Summariser<'a>,
+    pub out: Feed,
+    /// A slot stands for one of the two tables of a stream's summaries, and is filled once they are started.
+    pub tables: Ring,
+    /// Its slots are empty, and say that the next step's summary is complete.
+    pub ready: Ring,
+}
+
+/// The assistant's side.
+pub struct Writer<'a> {
+    cta: &'a Cta<'a>,
+    solo: &'a Solo<'a>,
+    units: Receiver,
+    out: Receiver,
+    /// Where it waits for a table, and where it gives one back.
+    tables: [Receiver; 2],
+    ready: Sender,
+    /// The thread's row of a unit, and which of the row's two it is.
+    row: I32,
+    twin: I32,
+}
+
+impl<'a> Solo<'a> {
+    pub fn declare(
+        parameters: &mut Parameters<Call>,
+        shared: &mut SharedMemory,
+        structure: &'a Structure,
+        sweep: Sweep,
+    ) -> Self {
+        let shape = sweep.shapes(structure).dout;
+        Self {
+            summariser: Summariser::declare(parameters, structure),
+            out: Feed {
+                tiles: Tiles::declare(parameters, Operand::Out, shape),
+                ring: Ring::new(shared, sweep.out_slots(), shape.bytes(), WARPS_PER_GROUP),
+            },
+            tables: Ring::new(shared, 2, 0, WARPS_PER_GROUP),
+            ready: Ring::written_by(WARPS_PER_GROUP, shared, 2, 0, Sweep::CONSUMERS * WARPS_PER_GROUP),
+        }
+    }
+
+    /// Starts all the summaries of a stream, and zeroes the dQ that no tile will write, in a whole warp.
+    pub(super) fn start_stream(&self, cta: &Cta, tile: KeyTile, table: Vacant) {
+        for_each(0, tile.units(), 1, |index| {
+            let (step, summary) = (tile.step(index), cta.summary_of(tile, index));
+            let (rows, places) = (tile.query_rows(step), [lane(), lane() + WARP as i32]);
+            let started = places.map(|place| (place, self.summariser.start(rows, step.first_query + place)));
+            started.into_iter().for_each(|(place, row)| summary.write(place, &row));
+            rarely(index.ge(tile.steps()), || {
+                places.into_iter().for_each(|place| self.summariser.clear_dq(rows, step.first_query + place, 1))
+            });
+        });
+        table.hand_over();
+    }
+
+    /// For the assistant's `warp`th warp.
+    pub(super) fn writer(&'a self, cta: &'a Cta<'a>, warp: I32) -> Writer<'a> {
+        Writer {
+            cta,
+            solo: self,
+            units: cta.q.ring.receiver(),
+            out: self.out.ring.receiver(),
+            tables: [self.tables.receiver(), self.tables.receiver()],
+            ready: self.ready.sender(),
+            row: warp * 16 + (lane() >> 1),
+            twin: lane() & 1,
+        }
+    }
+}
+
+impl Cta<'_> {
+    /// The summary of the `index`th step's unit, in a solo sweep.
+    pub(super) fn summary_of(&self, tile: KeyTile, index: I32) -> Summary {
+        Summary::nth(self.summaries, tile.table() * Sweep::SOLO_UNITS as i32 + index)
+    }
+}
+
+impl Writer<'_> {
+    pub fn start_tile(&self, tile: KeyTile) {
+        when(tile.rank().uniform().eq(0), || drop(self.tables[0].wait()));
+        self.prepare(tile, var(0));
+    }
+
+    /// Consumers have read a stream's summaries once its last dS is here.
+    pub fn end_tile(&self, tile: KeyTile) {
+        when(tile.is_last().any_in_warp(), || self.tables[1].wait().release());
+    }
+
+    /// Completes the summary of the tile's `index`th step, if there is such a step and it needs that.
+    pub fn prepare(&self, tile: KeyTile, index: I32) {
+        let complete = || {
+            let (shapes, unit, out) = (self.cta.shapes, self.units.wait(), self.out.wait());
+            let product = self.product([*out.data(), unit.data().plus(shapes.q.bytes() as i32)]);
+            sync_warp();
+            out.release();
+            when(self.twin.eq(0), || {
+                let summary = self.cta.summary_of(tile, index);
+                summary.write(self.row, &self.solo.summariser.finish(summary.row(self.row), product));
+            });
+            self.ready.acquire().hand_over();
+        };
+        when(index.lt(tile.steps().uniform()), || branch(tile.rank().uniform().eq(0), complete, || self.units.skip()));
+    }
+
+    /// The product of the thread's row of two tiles. Both have one layout, with zeros for padding, so the order of a
+    /// row's vectors does not matter; this one keeps neighbouring threads in different banks.
+    fn product(&self, tiles: [Shared; 2]) -> F32 {
+        let shape = self.cta.shapes.dout;
+        let (start, row_bytes) = (self.row * shape.row_bytes() as i32, shape.row_bytes() as i32);
+        let first = (start >> 7) * 32 + self.twin * 16;
+        let offsets = (0..row_bytes).step_by(32).map(|offset| start + ((first + offset) & (row_bytes - 1)));
+        let panels = |offset: I32| (0..shape.panels()).map(move |panel| offset + (panel * shape.panel_bytes()) as i32);
+        let vectors = offsets.flat_map(panels).map(|offset| tiles.map(|tile| tile.plus(offset).load_all()));
+        let shares = vectors.map(|vectors| add_products(self.cta.structure.half, vectors, var(0.0)));
+        let share = shares.reduce(|a, b| a + b).expect("rows have columns");
+        share + share.in_lane(lane() ^ 1)
+    }
+}

@@ -1,0 +1,135 @@
+//! Backward's scratch. It has an entry for each unit: its summary, two counters, and room to sum its dQ.
+
+use rapt_core::{Problem, Span, Storage};
+use rapt_ptx::*;
+
+use super::addressing::Rows;
+use super::lengths::{Extent, Lengths, partition_point};
+use super::schedule::UNIT_ROWS;
+use super::summary::{self, COLUMN_BYTES, Summariser};
+use super::{Call, Structure};
+
+/// The size of an entry, up to its sums.
+const HEAD_BYTES: usize = 1024;
+
+/// How many slabs, of a unit for each head, the ledger has.
+pub fn slabs(problem: &Problem) -> usize {
+    match problem.queries.storage {
+        Storage::Batched => problem.batch * problem.query_slots().div_ceil(UNIT_ROWS as usize),
+        _ if problem.batch == 0 => 0,
+        _ => problem.query_slots() / UNIT_ROWS as usize + problem.batch,
+    }
+}
+
+/// The size of an entry, with or without room for sums.
+pub fn entry_bytes(problem: &Problem, has_sums: bool) -> usize {
+    HEAD_BYTES + usize::from(has_sums) * COLUMN_BYTES as usize * problem.qk_width().next_multiple_of(8)
+}
+
+/// Gives each sequence its own run of the ledger's slabs.
+pub struct Numbering {
+    /// The slabs of a batch entry, unless sequences are packed.
+    per_entry: Option<Divisor>,
+    /// The entries in a slab.
+    pub heads: Divisor,
+}
+
+impl Numbering {
+    pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
+        let per_entry = |call: &Call| call.problem().query_slots().div_ceil(UNIT_ROWS as usize) as i32;
+        Self {
+            per_entry: (structure.queries.storage == Storage::Batched).then(|| parameters.divisor(per_entry)),
+            heads: parameters.divisor(|call| call.problem().heads() as i32),
+        }
+    }
+
+    /// The entry of a head's first unit.
+    pub fn first_entry(&self, sequence: I32, queries: Span<I32>, head: I32) -> I32 {
+        self.first_slab(sequence, queries) * self.heads.value + head
+    }
+
+    fn first_slab(&self, sequence: I32, queries: Span<I32>) -> I32 {
+        self.per_entry
+            .map_or_else(|| (queries.start >> UNIT_ROWS.ilog2() as i32) + sequence, |slabs| sequence * slabs.value)
+    }
+
+    /// The last sequence that starts at `slab` or before, or else the first.
+    fn sequence_at(&self, slab: I32, queries: &Lengths, batch: I32) -> I32 {
+        let search = || partition_point(batch, |b| self.first_slab(b, queries.span(b)).le(slab)).max(1) - 1;
+        self.per_entry.map_or_else(search, |slabs| slabs.divide(slab).0)
+    }
+}
+
+pub struct Ledger {
+    start: Global,
+    entry_bytes: I32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Entry(Global);
+
+impl Ledger {
+    pub fn declare(parameters: &mut Parameters<Call>) -> Self {
+        Self {
+            start: Global(parameters.scalar(|call| call.workspace + call.plan.workspace.ledger as u64)),
+            entry_bytes: parameters.scalar(|call| call.plan.workspace.entry_bytes as i32),
+        }
+    }
+
+    pub fn entry(&self, index: I32) -> Entry {
+        Entry(self.start.plus(index.widen() * self.entry_bytes.widen()))
+    }
+}
+
+impl Entry {
+    pub fn summary(self) -> Global {
+        self.0
+    }
+
+    /// The first of the two.
+    pub fn counter(self) -> Global {
+        self.0.plus(i64::from(summary::BYTES))
+    }
+
+    /// Where the sums of the columns from `first` on start.
+    pub fn sums(self, first: u32) -> Global {
+        self.0.plus(HEAD_BYTES as i64 + i64::from(first * COLUMN_BYTES))
+    }
+}
+
+/// The kernel that opens the ledger. Each CTA fills in one entry, four threads to a row, and the first also clears the
+/// tile counters.
+pub fn generate(structure: &Structure) -> Program<Call> {
+    record("rapt_summarise", 4 * UNIT_ROWS as u32, 1, |parameters, _| {
+        let (ledger, numbering) = (Ledger::declare(parameters), Numbering::declare(parameters, structure));
+        let (queries, keys) = (Lengths::of_queries(parameters, structure), Lengths::of_keys(parameters, structure));
+        let [batch, slabs] = [|problem: &Problem| problem.batch, slabs]
+            .map(|size| parameters.scalar(move |call| size(call.problem()) as i32));
+        let counters = [0, 1].map(|index| Global(parameters.scalar(move |call| call.counter(index))));
+        let summariser = Summariser::declare(parameters, structure);
+        admit_later_grids();
+        await_earlier_grids();
+        when((cta_index() | thread_index()).eq(0), || {
+            counters.into_iter().for_each(|counter| counter.store(var(0i32)))
+        });
+
+        let ((slab, head), entry) = (numbering.heads.divide(cta_index()), ledger.entry(cta_index()));
+        when(slab.lt(slabs) & numbering.heads.value.gt(0), || {
+            let sequence = numbering.sequence_at(slab, &queries, batch);
+            let span = queries.span(sequence);
+            let first_row = (slab - numbering.first_slab(sequence, span)) * UNIT_ROWS;
+            when(first_row.cast::<u32>().lt(span.len.cast::<u32>()), || {
+                let rows = Rows::of(structure.queries, sequence, head, span);
+                let extent =
+                    Extent { visibility: structure.visibility, queries: span.len, keys: keys.span(sequence).len };
+                let (index, query) = (thread_index() >> 2, first_row + (thread_index() >> 2));
+                let row = summariser.finish(summariser.start(rows, query), summariser.product(rows, query));
+                when((lane() & 3).eq(0), || {
+                    row.store(index, |offset, value| entry.summary().plus(offset.widen()).store(value))
+                });
+                rarely(extent.unit_key_end(first_row).eq(0), || summariser.clear_dq(rows, query, 4));
+                when(thread_index().eq(0), || entry.counter().store_all(&[var(0i32); 2]));
+            });
+        });
+    })
+}
