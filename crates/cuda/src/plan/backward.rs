@@ -15,6 +15,8 @@ const STEP_CLOCKS: [f64; 2] = [700.0, 11.0];
 const HANDOVER_CLOCKS: f64 = 7000.0;
 /// From claiming a tile until its first loads can start.
 const CLAIM_CLOCKS: f64 = 4500.0;
+/// The share of a step that is saved when one consumer is idle.
+const IDLE_SAVING: f64 = 0.2;
 /// In steps: what starting and ending a tile costs, and summarising a unit before the sweeps.
 const TILE_STEPS: f64 = 1.5;
 const SUMMARY_STEPS: f64 = 0.75;
@@ -104,8 +106,9 @@ impl<'a> Work<'a> {
 
     fn grid(&self, sweep: Sweep) -> Grid {
         let (Self { problem, streams, .. }, workers) = (*self, self.device.multiprocessors as usize);
-        // A step is quicker with one consumer idle, which pays where there are multiprocessors to spare.
-        let is_sparse = !sweep.is_solo && most_key_tiles(problem, UNIT_ROWS as usize) <= workers as u128;
+        // Where there are multiprocessors to spare, quicker steps may be worth more handovers.
+        let pays = !problem.deterministic && self.tile * self.step_clocks * IDLE_SAVING > HANDOVER_CLOCKS;
+        let is_sparse = pays && !sweep.is_solo && most_key_tiles(problem, UNIT_ROWS as usize) <= workers as u128;
         let tile_keys = if is_sparse { UNIT_ROWS as usize } else { Sweep::TILE_KEYS as usize };
         let ranks = problem.key_slots().div_ceil(tile_keys).max(1);
         let ctas = if sweep.is_solo { streams } else { most_key_tiles(problem, tile_keys) as usize }.min(workers);

@@ -43,7 +43,7 @@ pub fn short_sequences_take_one_launch(target: Target) {
 pub fn gradients_in_every_order_of_tiles(target: Target) {
     let batch = if target == Target::Gpu { 150 } else { 5 };
     let many = Case::dense(batch, 70, 300).widths(104, 8).trained();
-    target.verify_training([many.clone(), many.causal(), Case::dense(1, 600, 200).heads(1, 1).causal().trained()]);
+    target.verify_training([many.clone(), many.causal(), Case::dense(1, 800, 200).heads(2, 1).causal().trained()]);
 }
 
 pub fn the_workspace_is_linear_in_length(target: Target) {

@@ -98,9 +98,13 @@ impl Cta<'_> {
                     consumer.finish_step(&dq, index - lag);
                 })
             };
-            let is_narrow = ((tile.extent().queries - 1) & (UNIT_ROWS - 1)).lt(NARROW_QUERIES as i32);
-            let narrow_steps = is_narrow.select(self.scheduler.group().min(own_steps), 0).uniform();
-            run(var(0), narrow_steps, NARROW_QUERIES);
+            let narrow_steps = var(0);
+            // Without an assistant, registers are too scarce for a second form of the step.
+            if sweep.has_assistant {
+                let is_narrow = ((tile.extent().queries - 1) & (UNIT_ROWS - 1)).lt(NARROW_QUERIES as i32);
+                narrow_steps.set(is_narrow.select(self.scheduler.group().min(own_steps), 0).uniform());
+                run(var(0), narrow_steps, NARROW_QUERIES);
+            }
             run(narrow_steps, own_steps, QUERIES);
             sync_warp();
             v.into_iter().for_each(Filled::release);
