@@ -147,8 +147,9 @@ impl Consumer<'_> {
             .first_summary
             .map_or_else(|| Summary::nth(cta.summaries, unit.index), |first| Summary::nth(first.0, index));
         let start_dp = || progress.v.map(|v| multiply_transposed(half, v, dout, queries));
-        // A score expression's loads need the registers first.
-        let early = (!has_expression).then(|| (summary.offsets(queries), summary.has_references(), start_dp()));
+        // A score expression's loads need the registers first, and so do dropout's draws beside wide sums.
+        let is_early = !has_expression && (self.dropout.is_none() || cta.sweep.has_assistant);
+        let early = is_early.then(|| (summary.offsets(queries), summary.has_references(), start_dp()));
         let s = s.wait();
         let mut is_boundary = index.ge(progress.plain_steps);
         if has_expression {
@@ -157,20 +158,22 @@ impl Consumer<'_> {
             is_boundary = is_boundary | index.lt(cta.scheduler.group());
         }
         when(is_boundary, || place().hide(&s, tile.extent(), has_expression));
-        let (offsets, has_references, dp) = early.unwrap_or_else(|| (summary.offsets(queries), var(true), start_dp()));
+        let (offsets, has_references, dp) = early.unwrap_or_else(|| (summary.offsets(queries), var(true), None));
         rarely(has_references, || {
             let references = summary.references(queries);
             s.update(|score, _, index| score - references[index]);
         });
         let weights = s.map(|score, _, index| score.mul_add(cta.scores.remaining_scale.binary, offsets[index]).exp2());
-        let deltas = dp.as_ref().map(|_| summary.deltas(queries));
+        let deltas = (is_early && dp.is_some()).then(|| summary.deltas(queries));
+        let dp = dp.or_else(start_dp);
         // This wait also keeps the assembler from awaiting dP before the exponentials.
         let slot = self.ds.as_ref().map(|(sender, _)| sender.acquire());
 
         let dp = dp.map(Pending::wait);
         let kept = keeps.as_mut().map(|keeps| weights.map(|weight, row, index| keeps(row, index).select(weight, 0.0)));
         let p = kept.as_ref().unwrap_or(&weights).round(half);
-        let ds = dp.zip(deltas).map(|(dp, deltas)| {
+        let ds = dp.map(|dp| {
+            let deltas = deltas.unwrap_or_else(|| summary.deltas(queries));
             let ds = dp.map(|dp, row, index| match &kept {
                 None => weights.get(row, index) * (dp - deltas[index]),
                 Some(kept) => kept.get(row, index).mul_add(dp, -(weights.get(row, index) * deltas[index])),

@@ -9,12 +9,14 @@ use rapt_ptx::*;
 
 use super::{Sweep, order};
 use crate::kernels::addressing::Rows;
-use crate::kernels::hopper::LOOKAHEAD;
+
 use crate::kernels::ledger::Numbering;
 use crate::kernels::lengths::Extent;
 use crate::kernels::schedule::{Batch, Board, Tile, UNIT_ROWS, ragged, slabs};
 use crate::kernels::{Call, Structure};
 
+/// A ring whose length is a power of two takes fewer registers to follow.
+const RECORDS: u32 = 4;
 const RECORD_BYTES: u32 = 80;
 
 enum Order {
@@ -71,7 +73,7 @@ impl Scheduler {
             tile_keys: parameters.divisor(move |call| call.grid(index).tile_keys),
             batch: Batch::declare(parameters, structure),
             visibility: structure.visibility,
-            board: Board::new(shared, LOOKAHEAD, RECORD_BYTES, readers),
+            board: Board::new(shared, RECORDS, RECORD_BYTES, readers),
         }
     }
 
