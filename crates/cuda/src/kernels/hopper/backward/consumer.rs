@@ -128,7 +128,7 @@ impl Consumer<'_> {
     /// Adds the share of a unit's first `queries` to dK and dV, and leaves the gradients of their scores for dQ.
     fn step(&self, progress: &mut Progress, index: I32, queries: u32) {
         let (cta, half, tile, first_key) = (self.cta, self.cta.structure.half, progress.tile, progress.first_key);
-        let has_expression = cta.structure.score.is_some();
+
         let place = || {
             let step = tile.step(index);
             Transposed { sequence: tile.sequence(), head: step.head, first_key, first_query: step.first_query }
@@ -148,21 +148,16 @@ impl Consumer<'_> {
             .map_or_else(|| Summary::nth(cta.summaries, unit.index), |first| Summary::nth(first.0, index));
         let start_dp = || progress.v.map(|v| multiply_transposed(half, v, dout, queries));
         // A score expression's loads need the registers first, and so do dropout's draws beside wide sums.
-        let is_early = !has_expression && (self.dropout.is_none() || cta.sweep.has_assistant);
-        let early = is_early.then(|| (summary.offsets(queries), summary.has_references(), start_dp()));
+        let is_early = cta.structure.score.is_none() && (self.dropout.is_none() || cta.sweep.has_assistant);
+        let early = is_early.then(|| (Some(summary.offsets(queries)), summary.has_references(), start_dp()));
         let s = s.wait();
-        let mut is_boundary = index.ge(progress.plain_steps);
-        if has_expression {
-            cta.scores.evaluate_transposed(&s, place());
-            // Queries past the end have no weight, unless the expression makes NaN of them.
-            is_boundary = is_boundary | index.lt(cta.scheduler.group());
-        }
-        when(is_boundary, || place().hide(&s, tile.extent(), has_expression));
-        let (offsets, has_references, dp) = early.unwrap_or_else(|| (summary.offsets(queries), var(true), None));
+        self.modify(&s, tile, place, index, progress.plain_steps);
+        let (offsets, has_references, dp) = early.unwrap_or_else(|| (None, var(true), None));
         rarely(has_references, || {
             let references = summary.references(queries);
             s.update(|score, _, index| score - references[index]);
         });
+        let offsets = offsets.unwrap_or_else(|| summary.offsets(queries));
         let weights = s.map(|score, _, index| score.mul_add(cta.scores.remaining_scale.binary, offsets[index]).exp2());
         let deltas = (is_early && dp.is_some()).then(|| summary.deltas(queries));
         let dp = dp.or_else(start_dp);
@@ -190,6 +185,25 @@ impl Consumer<'_> {
         dk.or(dv).map(Pending::wait);
         sync_warp();
         unit.release();
+    }
+
+    /// Applies the score expression to the `index`th step's products, and hides those that position hides.
+    fn modify(&self, s: &Accumulator, tile: KeyTile, place: impl Fn() -> Transposed, index: I32, plain_steps: I32) {
+        let cta = self.cta;
+        if cta.structure.score.is_none() {
+            return when(index.ge(plain_steps), || place().hide(s, tile.extent(), false));
+        }
+        // Queries past the end have no weight, unless the expression makes NaN of them.
+        let is_boundary =
+            index.ge(tile.plain_steps_of(self.warp_row >> UNIT_ROWS.ilog2() as i32)) | index.lt(cta.scheduler.group());
+        let is_boundary = is_boundary.any_in_warp();
+        // There are registers for half of the expression's loads at a time.
+        for (first, part) in (0..).step_by(QUERIES as usize / 2).zip(s.split(QUERIES / 2)) {
+            let place = place();
+            let place = Transposed { first_query: place.first_query + first, ..place };
+            cta.scores.evaluate_transposed(&part, place);
+            when(is_boundary, || place.hide(&part, tile.extent(), true));
+        }
     }
 
     /// Goes through a step whose queries see none of the warpgroup's keys.
