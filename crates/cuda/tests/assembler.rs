@@ -29,6 +29,8 @@ enum Form {
     /// Packed queries, with pages of this size.
     Paged(usize),
     Invariant,
+    /// Many heads of 100 tokens.
+    Short,
     /// With the values in the keys.
     Latent,
 }
@@ -43,7 +45,8 @@ fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
         specs.set(operand, TensorSpec::contiguous(operand, dtype, shape).unwrap());
     };
     let is_packed = matches!(form, Form::Packed | Form::Paged(_));
-    let shape = |width| [2, 1000, 4, width].split_at(usize::from(is_packed)).1.to_vec();
+    let [batch, tokens] = if form == Form::Short { [200, 100] } else { [2, 1000] };
+    let shape = |width| [batch, tokens, 4, width].split_at(usize::from(is_packed)).1.to_vec();
     let cache = |width| if let Form::Paged(page) = form { vec![9, page, 4, width] } else { shape(width) };
     add(Operand::Q, dtype, &shape(width));
     add(Operand::K, dtype, &cache(width));
@@ -171,4 +174,9 @@ fn backward_at_every_width() {
 #[test]
 fn backward_in_every_form() {
     assert_clean(Pass::Backward, &[Form::Plain, Form::Packed, Form::MaskAndBias, Form::Dropout], &COMMON_WIDTHS);
+}
+
+#[test]
+fn backward_in_one_launch() {
+    assert_clean(Pass::Backward, &[Form::Short], &[32, 64, 80, 88, 96].map(|width| [width; 2]));
 }

@@ -29,8 +29,7 @@ struct Consumer<'a> {
 /// A tile under way.
 struct Progress<'a> {
     tile: KeyTile<'a>,
-    /// The first of the warp's keys in its sequence.
-    first_key: I32,
+
     plain_steps: I32,
     /// Whether it is its stream's first.
     is_first: Pred,
@@ -66,8 +65,8 @@ impl Cta<'_> {
         self.scheduler.each_tile(|tile| {
             let dk = sweep.dk.then(|| Accumulator::zeros(shapes.k.columns));
             let dv = sweep.dv.then(|| Accumulator::zeros(shapes.v.columns));
-            let (own_steps, steps) = (tile.steps_of(group).uniform(), tile.steps().uniform());
-            let (first_key, plain_steps) = (tile.first_key() + consumer.warp_row, tile.plain_steps_of(group).uniform());
+            let own_steps = tile.steps_of(group).uniform();
+            let plain_steps = tile.plain_steps_of(group).uniform();
             let is_first = tile.rank().uniform().eq(0);
             let (k, mut v) = (keys.wait(), values.as_ref().map(Receiver::wait));
             let dq = Dq { cta: self, tile, k: shapes.k.at(k.data()), packer: &packer };
@@ -81,8 +80,6 @@ impl Cta<'_> {
             let own_rows = |tile| Lhs::Shared(SharedTile::rows_from(tile, group * UNIT_ROWS));
             let mut progress = Progress {
                 tile,
-
-                first_key: first_key.uniform(),
                 plain_steps,
                 is_first,
                 first_summary: sweep.is_solo.then(|| self.summary_of(tile, var(0))),
@@ -109,6 +106,7 @@ impl Cta<'_> {
             sync_warp();
             v.into_iter().for_each(Filled::release);
 
+            let steps = tile.steps().uniform();
             for_each(own_steps, steps + lag, 1, |index| {
                 when(index.lt(steps), || consumer.sit_out_step(is_first));
                 consumer.finish_step(&dq, index - lag);
@@ -127,10 +125,10 @@ impl Cta<'_> {
 impl Consumer<'_> {
     /// Adds the share of a unit's first `queries` to dK and dV, and leaves the gradients of their scores for dQ.
     fn step(&self, progress: &mut Progress, index: I32, queries: u32) {
-        let (cta, half, tile, first_key) = (self.cta, self.cta.structure.half, progress.tile, progress.first_key);
+        let (cta, half, tile) = (self.cta, self.cta.structure.half, progress.tile);
 
         let place = || {
-            let step = tile.step(index);
+            let (step, first_key) = (tile.step(index), tile.first_key() + self.warp_row);
             Transposed { sequence: tile.sequence(), head: step.head, first_key, first_query: step.first_query }
         };
         let unit = self.units.wait();
@@ -138,7 +136,8 @@ impl Consumer<'_> {
         let dout = q.followed_by(cta.shapes.dout);
         let mut keeps = self.dropout.zip(progress.dropout.as_ref()).map(|(seeded, dropout)| {
             rarely(cta.scheduler.group().gt(1), || dropout.set(&seeded.of_head(tile.sequence(), place().head)));
-            dropout.keeps_transposed(first_key, place().first_query)
+            let Transposed { first_key, first_query, .. } = place();
+            dropout.keeps_transposed(first_key, first_query)
         });
 
         let s = multiply_transposed(half, progress.k, q, queries);
