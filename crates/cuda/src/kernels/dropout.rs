@@ -81,6 +81,7 @@ impl HeadDropout {
     pub fn set(&self, other: &Self) {
         self.draws.words().into_iter().zip(other.draws.words()).for_each(|(own, new)| own.0.set(new.0));
     }
+
     /// Whether each element is kept, by row and index, in a warp's block whose rows are queries.
     pub fn keeps(&self, first_query: I32, first_key: I32) -> impl FnMut(usize, usize) -> Pred {
         self.decide([first_query, first_key], false)

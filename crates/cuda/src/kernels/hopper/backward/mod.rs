@@ -11,6 +11,7 @@ mod loaders;
 mod order;
 mod outbox;
 mod solo;
+mod step;
 mod sweep;
 mod tiles;
 
