@@ -19,6 +19,8 @@ use crate::{Split, Tiling};
 /// Issue clocks for each of a unit's keys, and for the unit itself.
 const SOFTMAX_KEY: f64 = 2.5;
 const UNIT: f64 = 560.0;
+/// What dropout's draws add for each key.
+const DROPOUT_KEY: f64 = 4.0;
 /// What each block adds in a kernel that also has narrow ones, whose descriptors crowd the uniform registers.
 const NARROW_BLOCK: f64 = 8.0;
 /// What each column of output adds when it is stored straight from registers.
@@ -263,7 +265,8 @@ impl Estimate<'_> {
         let scores = keys * f64::from(depth.next_multiple_of(16)) / 32.0 * starved;
         let values = keys * f64::from(v_width.next_multiple_of(8)) / 32.0;
         let crowding = if narrow_keys > 0 { f64::from(blocks) * NARROW_BLOCK } else { 0.0 };
-        let issue = keys * SOFTMAX_KEY + UNIT + crowding + direct_share * f64::from(v_width) * DIRECT_COLUMN;
+        let key = SOFTMAX_KEY + if self.structure.has_dropout { DROPOUT_KEY } else { 0.0 };
+        let issue = keys * key + UNIT + crowding + direct_share * f64::from(v_width) * DIRECT_COLUMN;
         let waits_for_queries = q_slots == 1 && !matches!(split, Split::Cluster(_));
         let block_wait = BLOCK_WAIT + if is_lone { LONE_BLOCK * f64::from(self.tiling.consumers) } else { 0.0 };
         let waits = f64::from(blocks) * block_wait + UNIT_WAIT + if waits_for_queries { QUERY_WAIT } else { 0.0 };

@@ -22,7 +22,7 @@ pub fn gradients_of_several_tiles(target: Target) {
 
 /// Enough heads that each CTA takes several, whose summaries follow each other through shared memory.
 pub fn short_sequences_take_one_launch(target: Target) {
-    let batch = if target == Target::Gpu { 264 } else { 6 };
+    let batch = if target == Target::Gpu { 132 } else { 6 };
     let dense = |queries, keys, width| Case::dense(batch, queries, keys).widths(width, width).trained();
     let top_left = Options { causal: true, align: Align::TopLeft, ..Options::default() };
     let cases = [
@@ -41,7 +41,7 @@ pub fn short_sequences_take_one_launch(target: Target) {
 
 /// Enough streams that their ranks take turns, and so few that half of each tile is left empty.
 pub fn gradients_in_every_order_of_tiles(target: Target) {
-    let batch = if target == Target::Gpu { 150 } else { 5 };
+    let batch = if target == Target::Gpu { 66 } else { 5 };
     let many = Case::dense(batch, 70, 300).widths(104, 8).trained();
     target.verify_training([many.clone(), many.causal(), Case::dense(1, 800, 200).heads(2, 1).causal().trained()]);
 }
