@@ -117,8 +117,9 @@ class CudaClock:
         if case.floor_us >= self._GRAPH_BELOW_FLOOR_US:
             return Sample(_repeated(call, 1), 1)
         calls = max(2, min(_MOST_CALLS, int(self._GRAPH_BELOW_FLOOR_US / case.floor_us)))
-        if case.timed == "both":  # This stands for an eager training step, so the host counts.
-            return Sample(_repeated(call, calls), calls)
+        if case.timed == "both":
+            # This stands for an eager training step, so the host counts, and must get no head start.
+            return Sample(_repeated(call, calls), calls, self._cuda.synchronize)
         if case.timed == "backward" and case.dropout:
             # Captured without its forward pass, a peer's backward makes an illegal memory access.
             # Instead, the GPU idles while the host queues the calls.
