@@ -52,8 +52,8 @@ fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], is_solo: bool) -> 
     let spare = (REGISTERS - reserved).saturating_sub((u32::from(dk) * k + u32::from(dv) * v) / 2);
     let holds = [k / 4 <= spare, (k + v) / 4 <= spare];
     // Rows that start inside a sector cost the cache more requests than it can take, unless panels are wide.
-    let is_ragged = qk_width % 16 > 0 && (65..=WIDEST_ASSISTED).contains(&qk_width) && !is_solo;
-    let swizzle = if is_ragged { Swizzle::B128 } else { best_swizzle(structure) };
+    let splits_sectors = qk_width % 16 > 0 && (65..=WIDEST_ASSISTED).contains(&qk_width) && !is_solo;
+    let swizzle = if splits_sectors { Swizzle::B128 } else { best_swizzle(structure) };
 
     let whole = if dq { qk_width } else { qk_width.max(v_width) }.next_multiple_of(8);
     let half = whole.div_ceil(2).next_multiple_of(32);

@@ -4,11 +4,11 @@ pub mod backward;
 pub mod forward;
 
 use rapt_ptx::device::Swizzle;
-use rapt_ptx::ir::Half;
+
 use rapt_ptx::*;
 
 use super::Structure;
-use super::addressing::{Rows, Tiles};
+use super::addressing::Tiles;
 
 const WARPS_PER_GROUP: u32 = WARPGROUP / WARP;
 /// Tiles that the scheduler may have announced at once.
@@ -92,28 +92,4 @@ pub fn best_swizzle(structure: &Structure) -> Swizzle {
 /// A computing warp's warpgroup, and the first of its 16 rows in that group's 64.
 fn seat(warp: I32) -> (I32, I32) {
     (warp >> WARPS_PER_GROUP.ilog2() as i32, (warp & (WARPS_PER_GROUP as i32 - 1)) * 16)
-}
-
-/// Stores some columns of a warp's 16 rows through its own `buffer`. Each part has its tensor and first column.
-///
-/// The warp must call [`await_store_sources`] before it ends.
-fn store_through(buffer: Shared, half: Half, parts: &[(&Tiles, u32, Accumulator)], rows: Rows, first_row: I32) {
-    let mut offset = 0;
-    let places = parts.iter().map(|(tiles, _, part)| {
-        let start = buffer.plus(offset as i32);
-        offset += tiles.shape.bytes();
-        (start, TileShape { columns: part.columns(), ..tiles.shape }, part.round(half))
-    });
-    let places: Vec<_> = places.collect();
-    await_store_sources();
-    sync_warp();
-    places.iter().for_each(|(start, shape, rounded)| shape.at(start).write_unpublished(var(0), rounded));
-    publish_shared();
-    sync_warp();
-    when(elect(), || {
-        for ((tiles, column, _), (start, shape, _)) in parts.iter().zip(&places) {
-            tiles.store(shape.at(start), rows, first_row, *column);
-        }
-        commit_stores();
-    });
 }

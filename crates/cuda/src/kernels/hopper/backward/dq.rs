@@ -5,9 +5,8 @@ use std::ops::Range;
 use rapt_ptx::*;
 
 use super::outbox::Packer;
-use super::{Cta, Sweep};
-
 use super::tiles::KeyTile;
+use super::{Cta, Sweep};
 
 /// What a warpgroup needs to compute and pack dQ for a tile's steps.
 pub(super) struct Dq<'a> {

@@ -6,8 +6,8 @@ use rapt_ptx::*;
 use super::Tiling;
 use super::consumer::Seat;
 use super::exchange::Exchange;
-use crate::kernels::addressing::Tiles;
-use crate::kernels::hopper::{WARPS_PER_GROUP, store_through};
+use crate::kernels::addressing::{Rows, Tiles};
+use crate::kernels::hopper::WARPS_PER_GROUP;
 use crate::kernels::partial::{Layout, Partials, masses};
 use crate::kernels::results::Results;
 use crate::kernels::schedule::{Split, Unit};
@@ -106,8 +106,10 @@ impl Output {
                     let staged = || {
                         let buffer = buffers.plus(seat.warp * tiles.shape.bytes() as i32);
                         let rows = results.row(unit, seat.first_row).rows;
-                        for part in (0..).step_by(tiles.shape.columns as usize).zip(out.split(tiles.shape.columns)) {
-                            store_through(buffer, results.half, &[(tiles, part.0, part.1)], rows, first);
+                        for (column, part) in
+                            (0..).step_by(tiles.shape.columns as usize).zip(out.split(tiles.shape.columns))
+                        {
+                            store_through(buffer, tiles, &part.round(results.half), rows, first, column);
                         }
                     };
                     if self.meeting.is_some() {
@@ -137,4 +139,19 @@ fn save(partials: &Partials, unit: Unit, seat: &Seat, out: &Accumulator, totals:
             }
         });
     }
+}
+
+/// Stores some columns of a warp's 16 rows through its own `buffer`.
+///
+/// The warp must call [`await_store_sources`] before it ends.
+fn store_through(buffer: Shared, tiles: &Tiles, part: &Fragments, rows: Rows, first_row: I32, first_column: u32) {
+    let tile = TileShape { columns: part.columns(), ..tiles.shape }.at(&buffer);
+    await_store_sources();
+    sync_warp();
+    tile.write(var(0), part);
+    sync_warp();
+    when(elect(), || {
+        tiles.store(tile, rows, first_row, first_column);
+        commit_stores();
+    });
 }
