@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Align, Integer, Visibility};
+use crate::{Integer, Visibility};
 
 /// How far from the diagonal a query sees. Which limits are present is structure; their sizes are run-time scalars.
 ///
@@ -55,15 +55,6 @@ impl Visibility {
         });
         let window = (right.map(|right| diagonal - right), band.left.map(|left| diagonal + left + I::constant(1)));
         narrowed(queries, window, chunk)
-    }
-
-    /// The key on the first query's diagonal.
-    #[inline(always)]
-    fn offset<I: Integer>(&self, queries: I, keys: I) -> I {
-        match self.align {
-            Align::BottomRight => keys - queries,
-            Align::TopLeft => I::constant(0),
-        }
     }
 }
 

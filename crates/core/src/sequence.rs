@@ -160,17 +160,12 @@ impl Visibility {
         if !self.causal {
             return keys;
         }
-        (query + self.shift(queries, keys) + I::constant(1)).clamped(I::constant(0), keys)
-    }
-
-    /// The first query that sees `key`, which is one of the `keys`, or else `queries`. All later ones see it too.
-    pub fn first_query<I: Integer>(&self, key: I, queries: I, keys: I) -> I {
-        let zero = I::constant(0);
-        if self.causal { (key - self.shift(queries, keys)).clamped(zero, queries) } else { zero }
+        (query + self.offset(queries, keys) + I::constant(1)).clamped(I::constant(0), keys)
     }
 
     /// The key on the first query's diagonal.
-    fn shift<I: Integer>(&self, queries: I, keys: I) -> I {
+    #[inline(always)]
+    pub(crate) fn offset<I: Integer>(&self, queries: I, keys: I) -> I {
         match self.align {
             Align::BottomRight => keys - queries,
             Align::TopLeft => I::constant(0),

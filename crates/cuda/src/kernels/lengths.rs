@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Mul, Sub};
 
-use rapt_core::{Capacity, DType, Entry, Integer, Operand, Operands, Sequences, Span, Storage, Visibility};
+use rapt_core::{Band, Capacity, DType, Entry, Integer, Operand, Operands, Sequences, Span, Storage, Visibility};
 use rapt_ptx::*;
 
 use super::addressing::Elements;
@@ -64,8 +64,13 @@ impl Extent {
 
     /// The first query that sees `key`, or else the number of queries.
     pub fn first_query(self, key: I32) -> I32 {
-        key.lt(self.keys)
-            .select(self.visibility.first_query(Int(key), Int(self.queries), Int(self.keys)).0, self.queries)
+        let seeing = self.visibility.queries_of(
+            Band::<i32>::default().map(Int::constant),
+            Int(key),
+            Int(self.queries),
+            Int(self.keys),
+        );
+        key.lt(self.keys).select(seeing.start.0, self.queries)
     }
 
     /// One past the last key that any query of the unit from `first_row` sees.

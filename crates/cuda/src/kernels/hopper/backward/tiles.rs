@@ -9,7 +9,6 @@ use rapt_ptx::*;
 
 use super::{Sweep, order};
 use crate::kernels::addressing::Rows;
-
 use crate::kernels::ledger::Numbering;
 use crate::kernels::lengths::Extent;
 use crate::kernels::schedule::{Batch, Board, Tile, UNIT_ROWS, ragged, slabs};
