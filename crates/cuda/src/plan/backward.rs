@@ -24,9 +24,8 @@ const SUMMARY_STEPS: f64 = 0.75;
 /// The pass's sweeps, each with its grid.
 pub fn attention(problem: &Problem, structure: &Structure, device: &Properties) -> Vec<(Kind, Grid)> {
     let work = Work::of(problem, device);
-    let sweeps = sweeps::solo(structure)
-        .filter(|_| work.is_better_solo())
-        .map_or_else(|| sweeps::of(structure), |solo| vec![solo]);
+    let solo = work.is_better_solo().then(|| sweeps::solo(structure)).flatten();
+    let sweeps = solo.map_or_else(|| sweeps::of(structure), |solo| vec![solo]);
     let kind = |index, sweep| Kind::Backward(structure.clone(), sweep, index);
     sweeps.into_iter().enumerate().map(|(index, sweep)| (kind(index, sweep), work.grid(sweep))).collect()
 }
