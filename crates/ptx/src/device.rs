@@ -1,5 +1,6 @@
 //! What runs kernels: the CUDA driver, or the simulator.
 
+use crate::Capability;
 use crate::ir::Kernel;
 
 /// A failure of the driver, or a fault that the simulator found.
@@ -15,14 +16,24 @@ pub const CLUSTER_SIZES: [u32; 4] = [2, 4, 8, 16];
 pub struct Properties {
     /// The product name.
     pub name: String,
-    /// Compute capability, major and minor.
-    pub capability: (u32, u32),
+    /// The compute capability.
+    pub capability: Capability,
     /// The number of streaming multiprocessors.
     pub multiprocessors: u32,
+    /// The shared memory of a multiprocessor.
+    pub shared_bytes: u32,
     /// The size of the second-level cache.
     pub l2_bytes: u64,
     /// How many clusters of each of the [`CLUSTER_SIZES`] run at once, if each CTA fills a multiprocessor.
     pub clusters: [u32; CLUSTER_SIZES.len()],
+}
+
+impl Properties {
+    /// The most shared memory that each of `residents` CTAs on a multiprocessor may ask for.
+    pub fn shared_bytes_each(&self, residents: u32) -> u32 {
+        const KEPT_BY_THE_SYSTEM: u32 = 1024;
+        self.shared_bytes / residents - KEPT_BY_THE_SYSTEM
+    }
 }
 
 /// How the 16-byte pieces of a shared-memory row are permuted. The value is the row's length in bytes.

@@ -138,6 +138,16 @@ pub enum Lhs {
     Registers([Register; 4]),
 }
 
+/// How much of its source a `cp.async` reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Portion {
+    All,
+    /// `src-size`
+    First(Source),
+    /// `ignore-src`: nothing where the predicate holds, and all elsewhere.
+    AllUnless(Register),
+}
+
 /// One instruction. Warp-wide ones (`.sync`, `.aligned`) need all 32 lanes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -262,10 +272,11 @@ pub enum Op {
         to: Address,
         values: Vec<Register>,
     },
-    /// `ldmatrix.sync.aligned.m8n8.{x1,x2,x4}.shared.b16`
+    /// `ldmatrix.sync.aligned.m8n8.{x1,x2,x4}.shared.b16`, with `.trans` if `transposed`.
     LoadMatrix {
         dst: Vec<Register>,
         from: Address,
+        transposed: bool,
     },
 
     /// `shfl.sync` over the whole warp.
@@ -335,11 +346,12 @@ pub enum Op {
         barrier: Address,
     },
 
-    /// `cp.async.cg` of 16 bytes, of which only the first `bytes` are read; the rest become zero.
+    /// `cp.async` of 4, 8 or 16 bytes. Those that are not read become zero.
     Copy {
+        size: u32,
         to: Address,
         from: Address,
-        bytes: Source,
+        read: Portion,
     },
     /// `cp.async.mbarrier.arrive`: keeps the phase open until the thread's copies so far have landed.
     CopyArrive {
@@ -347,6 +359,12 @@ pub enum Op {
     },
     /// `cp.async.wait_all`
     CopyWait,
+    /// `cp.async.commit_group`
+    CopyCommit,
+    /// `cp.async.wait_group`
+    CopyWaitGroups {
+        pending: u32,
+    },
 
     /// `cp.async.bulk.tensor` into shared memory. Coordinates are signed, innermost first.
     TensorLoad {
@@ -391,6 +409,13 @@ pub enum Op {
         sources_only: bool,
     },
 
+    /// `mma.sync.aligned.m16n8k16.row.col.f32`, or `m16n8k8` if `a` has two registers and `b` one. It adds to `sum`.
+    Mma {
+        ty: Half,
+        sum: [Register; 4],
+        a: Vec<Register>,
+        b: Vec<Register>,
+    },
     /// `wgmma.mma_async.sync.aligned.m64nNk16.f32`, where N is twice the number of accumulator registers.
     /// `b` is a matrix descriptor, K-major unless `b_transposed`. Without `accumulate` the accumulator is not read.
     Wgmma {
@@ -457,19 +482,4 @@ pub struct Kernel {
     pub parameters: Vec<Parameter>,
     pub registers: Vec<Type>,
     pub body: Vec<Statement>,
-}
-
-impl Kernel {
-    /// The oldest version of PTX that has all of the kernel's instructions.
-    pub fn version(&self) -> (u32, u32) {
-        fn sends(block: &[Statement]) -> bool {
-            block.iter().any(|statement| match statement {
-                Statement::Op(op) => matches!(op, Op::Send { .. }),
-                Statement::If { then, otherwise, .. } => sends(then) || sends(otherwise),
-                Statement::Loop(body) => sends(body),
-                Statement::Break(_) => false,
-            })
-        }
-        (8, sends(&self.body).into())
-    }
 }

@@ -17,6 +17,7 @@
 
 pub mod device;
 pub mod ir;
+pub mod warp;
 
 mod barrier;
 mod cluster;
@@ -29,6 +30,7 @@ mod print;
 mod record;
 mod reg;
 mod ring;
+mod target;
 mod threads;
 mod tile;
 mod tma;
@@ -37,13 +39,14 @@ mod turnstile;
 pub use barrier::Barrier;
 pub use cluster::{Remote, arrive_in_cluster, await_cluster};
 pub use control::{Exit, branch, for_each, rarely, repeat, when};
-pub use copy::{CHUNK_BYTES, await_copies, copy_chunk};
+pub use copy::{CHUNK_BYTES, await_copies, await_copy_groups, commit_copies, copy_chunk, copy_first, copy_whole};
 pub use memory::{Global, Shared, SharedMemory};
 pub use mma::{Lhs, Pending, multiply_add, multiply_transposed, multiply_turned};
 pub use parameters::{Divisor, Parameters};
 pub use record::{Program, record};
 pub use reg::{F32, I32, I64, Pred, Reg, Scalar, U32, U64, Value, var};
 pub use ring::{Filled, Picker, Receiver, Ring, Sender, Vacant};
+pub use target::{Capability, Target};
 pub use threads::*;
 pub use tile::{Accumulator, Fragments, SharedTile, TileShape};
 pub use tma::{

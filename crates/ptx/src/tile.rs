@@ -88,6 +88,11 @@ impl SharedTile<'_> {
         Self { start, shape: TileShape { columns: columns.len() as u32, ..self.shape }, ..self }
     }
 
+    /// The matrix's layout.
+    pub fn shape(self) -> TileShape {
+        self.shape
+    }
+
     /// The `chunk`th 16 bytes of `row` in the first panel.
     pub fn chunk_address(self, row: I32, chunk: I32) -> Shared {
         let row_offset = row * self.shape.row_bytes() as i32;
@@ -111,7 +116,7 @@ impl SharedTile<'_> {
         let fragments = Fragments::undefined(self.shape.columns.next_multiple_of(16));
         for (column, block) in (0..).step_by(16).zip(fragments.0.chunks(4)) {
             let from = self.block_address(first_row, column).address();
-            emit(Op::LoadMatrix { dst: block.iter().map(|pair| pair.0).collect(), from });
+            emit(Op::LoadMatrix { dst: block.iter().map(|pair| pair.0).collect(), from, transposed: false });
         }
         fragments
     }
@@ -167,6 +172,16 @@ impl Accumulator {
     pub fn elements_before(column: I32) -> I32 {
         let distance = (column - Self::first_column()).max(0);
         (distance >> 3) * 2 + (distance & 7).min(2)
+    }
+
+    /// The matrix held in these registers: four for each eight columns, as [`mma`](crate::warp::mma) takes them.
+    pub fn from_registers(registers: Vec<F32>) -> Self {
+        Self(registers)
+    }
+
+    /// Those registers.
+    pub fn registers(&self) -> &[F32] {
+        &self.0
     }
 
     /// The number of columns.
@@ -253,6 +268,11 @@ impl Fragments {
     /// The number of columns.
     pub fn columns(&self) -> u32 {
         self.0.len() as u32 * 4
+    }
+
+    /// The matrix that has these [`Fragments::pairs`].
+    pub fn from_pairs(pairs: Vec<U32>) -> Self {
+        Self(pairs)
     }
 
     /// The registers of the first `columns` columns.

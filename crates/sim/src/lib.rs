@@ -19,13 +19,14 @@ mod warp;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
+use rapt_ptx::Capability;
 use rapt_ptx::device::{CLUSTER_SIZES, Device, DeviceError, Function, Launch, Properties};
 use rapt_ptx::ir::Kernel;
 
 use crate::global::{Global, Writer};
 use crate::program::Program;
 
-/// A simulated Hopper GPU. A launch runs to its end before it returns, and its first fault is its error.
+/// A simulated GPU. A launch runs to its end before it returns, and its first fault is its error.
 pub struct Simulator {
     properties: Properties,
     state: Mutex<State>,
@@ -38,10 +39,17 @@ struct State {
 }
 
 impl Simulator {
-    /// A device with four multiprocessors. The seed decides the order of CTAs, warps and asynchronous copies.
+    /// A Hopper GPU with four multiprocessors. The seed decides the order of CTAs, warps and asynchronous copies.
     pub fn new(seed: u64) -> Self {
         let (name, clusters) = ("simulator".into(), [0; _]);
-        let properties = Properties { name, capability: (9, 0), multiprocessors: 0, l2_bytes: 1 << 20, clusters };
+        let properties = Properties {
+            name,
+            capability: (9, 0),
+            multiprocessors: 0,
+            shared_bytes: 228 << 10,
+            l2_bytes: 1 << 20,
+            clusters,
+        };
         let state = State { programs: Vec::new(), global: Global::new(), rng: Rng::with_seed(seed) };
         Self { properties, state: Mutex::new(state) }.with_multiprocessors(4)
     }
@@ -50,8 +58,17 @@ impl Simulator {
     #[must_use]
     pub fn with_multiprocessors(mut self, count: u32) -> Self {
         self.properties.multiprocessors = count;
-        self.properties.clusters = CLUSTER_SIZES.map(|size| count / size);
+        let has_clusters = self.properties.capability == (9, 0);
+        self.properties.clusters = CLUSTER_SIZES.map(|size| if has_clusters { count / size } else { 0 });
         self
+    }
+
+    /// Changes the compute capability, and the shared memory of a multiprocessor. Kernels that need more are refused.
+    #[must_use]
+    pub fn with_capability(mut self, capability: Capability, shared_bytes: u32) -> Self {
+        (self.properties.capability, self.properties.shared_bytes) = (capability, shared_bytes);
+        let count = self.properties.multiprocessors;
+        self.with_multiprocessors(count)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -65,7 +82,7 @@ impl Device for Simulator {
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Function, DeviceError> {
-        let program = Program::new(kernel)?;
+        let program = Program::new(kernel, &self.properties)?;
         let programs = &mut self.state().programs;
         programs.push(program);
         Ok(Function(programs.len() - 1))

@@ -1,4 +1,4 @@
-//! The arithmetic of one warp's share of a `wgmma`: 16 rows, in the layout of its register fragments.
+//! The arithmetic of an `mma`, or of one warp's share of a `wgmma`: 16 rows, in the layout of its register fragments.
 
 use half::{bf16, f16};
 use pulp::{Arch, Simd, WithSimd};

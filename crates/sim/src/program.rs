@@ -1,14 +1,12 @@
 //! A loaded kernel: checked against the hardware's limits, with its control flow flattened.
 
-use rapt_ptx::device::{Argument, CLUSTER_SIZES, Launch};
+use rapt_ptx::Target;
+use rapt_ptx::device::{Argument, CLUSTER_SIZES, Launch, Properties};
 use rapt_ptx::ir::{Kernel, Op, Parameter, Register, Statement, Type};
 
 use crate::fault::{Result, ensure, fault};
 use crate::tensor_map;
 
-/// A multiprocessor's shared memory, and what the system keeps of it for each CTA.
-const SHARED_BYTES: u32 = 228 * 1024;
-const RESERVED_BYTES: u32 = 1024;
 const MAX_THREADS: u32 = 1024;
 
 #[derive(Clone, Copy, Debug)]
@@ -42,11 +40,14 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(kernel: &Kernel) -> Result<Self> {
+    pub fn new(kernel: &Kernel, device: &Properties) -> Result<Self> {
         let &Kernel { threads, residents, shared_bytes, .. } = kernel;
         let whole_warps = threads.is_multiple_of(32) && (1..=MAX_THREADS).contains(&threads);
         ensure!(whole_warps, Invalid, "{threads} threads; a CTA has a multiple of 32, up to {MAX_THREADS}");
-        let limit = SHARED_BYTES / residents - RESERVED_BYTES;
+        let (needed, (major, minor)) = (kernel.least_target(), device.capability);
+        let runs = Target::of(device.capability) >= Some(needed);
+        ensure!(runs, Invalid, "instructions of {} on compute capability {major}.{minor}", needed.name());
+        let limit = device.shared_bytes_each(residents);
         ensure!(shared_bytes <= limit, Invalid, "{shared_bytes} bytes of shared memory; the limit is {limit}");
         let mut code = Vec::new();
         flatten(&mut code, None, &kernel.body, false)?;

@@ -183,7 +183,14 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
 
 fn h100() -> Properties {
     let clusters = [66, 30, 15, 7];
-    Properties { name: "H100".into(), capability: (9, 0), multiprocessors: 132, l2_bytes: 50 << 20, clusters }
+    Properties {
+        name: "H100".into(),
+        capability: (9, 0),
+        multiprocessors: 132,
+        shared_bytes: 228 << 10,
+        l2_bytes: 50 << 20,
+        clusters,
+    }
 }
 
 /// The tilings that an H100's planner chooses among for `problem`, its choice first. Backward has no choice.

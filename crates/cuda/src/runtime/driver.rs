@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attr
 use rapt_core::Error;
 use rapt_ptx::device::{CLUSTER_SIZES, Device, DeviceError, Function, Launch, Properties, Stream};
 use rapt_ptx::ir::Kernel;
-use rapt_ptx::{WARP, record};
+use rapt_ptx::{Target, WARP, record};
 
 use super::arguments::Encoded;
 use super::{check, device_count, driver_version};
@@ -102,6 +102,11 @@ impl Driver {
         Ok(counts)
     }
 
+    /// Planning refuses a GPU that has no target.
+    fn target(&self) -> Target {
+        Target::of(self.properties.capability).unwrap_or(Target::Sm80)
+    }
+
     fn loaded(&self, function: Function) -> Loaded {
         self.functions.read().unwrap_or_else(PoisonError::into_inner)[function.0]
     }
@@ -127,6 +132,7 @@ impl Driver {
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             ),
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
             l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
             clusters: [0; _],
         };
@@ -154,26 +160,27 @@ fn text(buffer: &[u8]) -> String {
 }
 
 /// Compiles `kernel` in the current context.
-fn compile(kernel: &Kernel) -> Result<sys::CUfunction> {
+fn compile(kernel: &Kernel, target: Target) -> Result<sys::CUfunction> {
     let c_string = |text: String| CString::new(text).expect("PTX holds no NUL");
-    let (ptx, name) = (c_string(kernel.to_string()), c_string(kernel.name.clone()));
+    let (ptx, name) = (c_string(kernel.ptx(target)), c_string(kernel.name.clone()));
     let (mut module, mut function, mut log) = (ptr::null_mut(), ptr::null_mut(), [0u8; 2048]);
     let mut options =
         [sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER, sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values = [log.as_mut_ptr().cast::<c_void>(), ptr::without_provenance_mut(log.len())];
     let settings = [
         (Setting::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes as i32),
-        (Setting::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
         // All of it, or else the driver's choice.
         (Setting::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, if kernel.residents > 1 { 100 } else { -1 }),
     ];
+    let large_clusters =
+        (target > Target::Sm80).then_some((Setting::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1));
     // SAFETY: both strings end in NUL, and the options describe `log` truly.
     unsafe {
         let status =
             sys::cuModuleLoadDataEx(&mut module, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr());
         check(status, "compile a kernel").map_err(|error| DeviceError(format!("{error} {}", text(&log))))?;
         check(sys::cuModuleGetFunction(&mut function, module, name.as_ptr()), "load a kernel")?;
-        for (setting, value) in settings {
+        for (setting, value) in settings.into_iter().chain(large_clusters) {
             check(sys::cuFuncSetAttribute(function, setting, value), "configure a kernel")?;
         }
     }
@@ -192,7 +199,7 @@ impl Device for Driver {
             // SAFETY: the pointer is valid; the second exchange undoes the first.
             let mut exchange = || check(unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }, "load a kernel");
             exchange()?;
-            let function = compile(kernel);
+            let function = compile(kernel, self.target());
             exchange().and(function)
         })?;
         let mut functions = self.functions.write().unwrap_or_else(PoisonError::into_inner);
@@ -205,7 +212,8 @@ impl Device for Driver {
         let mut overlap = attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
         overlap.value.programmaticStreamSerializationAllowed = 1;
         let mut attributes = [overlap, cluster_attribute(launch.cluster)];
-        let wanted = usize::from(!self.overlaps_launches)..1 + usize::from(launch.cluster > 1);
+        let overlaps = self.overlaps_launches && self.target() > Target::Sm80;
+        let wanted = usize::from(!overlaps)..1 + usize::from(launch.cluster > 1);
         let config = function.config(launch.ctas, launch.stream, &mut attributes[wanted]);
         thread_local!(static ENCODED: RefCell<Encoded> = RefCell::default());
         self.within(|| {

@@ -1,15 +1,32 @@
 //! Turns a kernel into PTX text.
 
 mod op;
+mod stand_in;
 
 use std::fmt::{self, Display, Write};
 
+use crate::Target;
 use crate::ir::{Kernel, Parameter, Register, Statement, Type};
 
+/// The text for a GPU that has every instruction.
 impl Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.print(f, Target::Sm90a)
+    }
+}
+
+impl Kernel {
+    /// The text for a GPU that runs `target`. A kernel that needs more names the target that it needs.
+    pub fn ptx(&self, target: Target) -> String {
+        let mut text = String::new();
+        self.print(&mut text, target).expect("a string takes any text");
+        text
+    }
+
+    fn print(&self, f: &mut impl Write, available: Target) -> fmt::Result {
+        let target = self.least_target().max(available.min(Target::Sm90));
         let (major, minor) = self.version();
-        writeln!(f, ".version {major}.{minor}\n.target sm_90a\n.address_size 64")?;
+        writeln!(f, ".version {major}.{minor}\n.target {}\n.address_size 64", target.name())?;
         writeln!(f, ".extern .shared .align 1024 .b8 shared[];")?;
         let parameters = self.parameters.iter().enumerate().map(|(index, kind)| match kind {
             Parameter::Scalar(ty) => format!("  .param .{} arg{index}", op::bits(*ty)),
@@ -21,7 +38,7 @@ impl Display for Kernel {
         for ty in [Type::Pred, Type::U32, Type::U64] {
             writeln!(f, "  .reg .{} {}<{}>;", op::bits(ty), prefix(ty), self.registers.len())?;
         }
-        let mut printer = Printer { kernel: self, text: String::new(), rare_text: String::new(), labels: 0 };
+        let mut printer = Printer { kernel: self, target, text: String::new(), rare_text: String::new(), labels: 0 };
         printer.block(&self.body, None)?;
         writeln!(f, "{}  ret;\n{}}}", printer.text, printer.rare_text)
     }
@@ -37,6 +54,7 @@ fn prefix(ty: Type) -> &'static str {
 
 struct Printer<'a> {
     kernel: &'a Kernel,
+    target: Target,
     text: String,
     /// Blocks that follow the kernel's last instruction.
     rare_text: String,
@@ -61,7 +79,8 @@ impl Printer<'_> {
     fn statement(&mut self, statement: &Statement, exit: Option<&str>) -> fmt::Result {
         match statement {
             Statement::Op(op) => {
-                let text = self.op(op);
+                let stand_in = if self.target == Target::Sm80 { self.stand_in(op) } else { None };
+                let text = stand_in.unwrap_or_else(|| self.op(op));
                 writeln!(self.text, "  {text}")
             }
             Statement::If { condition, then, otherwise, rare } => {

@@ -1,6 +1,7 @@
 //! The text of one instruction.
 
 use super::Printer;
+use crate::Target;
 use crate::ir::*;
 
 /// The untyped name of a type's size.
@@ -74,6 +75,10 @@ impl Printer<'_> {
         let float = |source: &Source| typed(source, &Type::F32);
         let at = |address: &Address| self.address(*address);
         let tensor = |map: &Register, at: &[Source]| format!("[{}, {}]", reg(map), list(at.iter().map(int)));
+        let (proxy_fence, poll) = match self.target {
+            Target::Sm80 => ("", "test_wait"),
+            Target::Sm90 | Target::Sm90a => (" fence.proxy.async.global;", "try_wait"),
+        };
         match op {
             Op::Special { dst, which } => {
                 let name = match which {
@@ -139,12 +144,12 @@ impl Printer<'_> {
             }
             Op::CounterWait { at: address, least } => format!(
                 "{{ .reg .b32 count; .reg .pred short; {retry}: ld.acquire.gpu.global.u32 count, {}; \
-                 setp.lt.u32 short, count, {}; @short bra {retry}; }} fence.proxy.async.global;",
+                 setp.lt.u32 short, count, {}; @short bra {retry}; }}{proxy_fence}",
                 at(address),
                 int(least)
             ),
             Op::CounterRead { dst, at: address } => {
-                format!("ld.acquire.gpu.global.u32 {}, {}; fence.proxy.async.global;", reg(dst), at(address))
+                format!("ld.acquire.gpu.global.u32 {}, {};{proxy_fence}", reg(dst), at(address))
             }
             Op::CounterRaise { at: address } => {
                 format!("red.release.gpu.global.add.u32 {}, 1;", at(address))
@@ -152,8 +157,9 @@ impl Printer<'_> {
             Op::StoreMatrix { to, values } => {
                 format!("stmatrix.sync.aligned.m8n8.x{}.shared.b16 {}, {};", values.len(), at(to), regs(values))
             }
-            Op::LoadMatrix { dst, from } => {
-                format!("ldmatrix.sync.aligned.m8n8.x{}.shared.b16 {}, {};", dst.len(), regs(dst), at(from))
+            Op::LoadMatrix { dst, from, transposed } => {
+                let turn = if *transposed { ".trans" } else { "" };
+                format!("ldmatrix.sync.aligned.m8n8.x{}{turn}.shared.b16 {}, {};", dst.len(), regs(dst), at(from))
             }
 
             Op::Shuffle { mode, dst, value, lane } => {
@@ -184,7 +190,7 @@ impl Printer<'_> {
                 format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, {}, {};", at(address), int(bytes))
             }
             Op::BarrierWait { at: address, parity } => format!(
-                "{{ .reg .pred done; {retry}: mbarrier.try_wait.parity.shared::cta.b64 done, {}, {}; \
+                "{{ .reg .pred done; {retry}: mbarrier.{poll}.parity.shared::cta.b64 done, {}, {}; \
                  @!done bra {retry}; }}",
                 at(address),
                 int(parity)
@@ -200,11 +206,20 @@ impl Printer<'_> {
                 format!("{name} {}, {}, {};", at(to), list(values.iter().map(int)), at(barrier))
             }
 
-            Op::Copy { to, from, bytes } => {
-                format!("cp.async.cg.shared.global.L2::128B {}, {}, 16, {};", at(to), at(from), int(bytes))
+            Op::Copy { size, to, from, read } => {
+                // Only whole chunks can pass by the first-level cache.
+                let cache = if *size == 16 { "cg" } else { "ca" };
+                let portion = match read {
+                    Portion::All => String::new(),
+                    Portion::First(bytes) => format!(", {}", int(bytes)),
+                    Portion::AllUnless(condition) => format!(", {}", reg(condition)),
+                };
+                format!("cp.async.{cache}.shared.global.L2::128B {}, {}, {size}{portion};", at(to), at(from))
             }
             Op::CopyArrive { at: address } => format!("cp.async.mbarrier.arrive.shared::cta.b64 {};", at(address)),
             Op::CopyWait => "cp.async.wait_all;".into(),
+            Op::CopyCommit => "cp.async.commit_group;".into(),
+            Op::CopyWaitGroups { pending } => format!("cp.async.wait_group {pending};"),
 
             Op::TensorLoad { to, map, at: coordinates, barrier } => {
                 let name = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes";
@@ -231,6 +246,14 @@ impl Printer<'_> {
                 format!("cp.async.bulk.wait_group{} 0;", if *sources_only { ".read" } else { "" })
             }
 
+            Op::Mma { ty, sum, a, b } => {
+                let (depth, ty, sum) = (8 * b.len(), word(ty), regs(sum));
+                format!(
+                    "mma.sync.aligned.m16n8k{depth}.row.col.f32.{ty}.{ty}.f32 {sum}, {}, {}, {sum};",
+                    regs(a),
+                    regs(b)
+                )
+            }
             Op::Wgmma { ty, accumulator, a, b, b_transposed, accumulate } => {
                 let (a, a_transposed) = match a {
                     Lhs::Shared { descriptor, transposed } => {

@@ -1,13 +1,13 @@
 //! Asynchronous writes to shared memory that each thread addresses itself: its own copies, and what it sends to a peer.
 
-use rapt_ptx::ir::{Address, Register, Source, Space};
+use rapt_ptx::ir::{Address, Portion, Register, Source, Space};
 
 use super::sync::MBARRIER_BYTES;
 use super::{Executor, RANK_SHIFT};
 use crate::cluster::Load;
 use crate::fault::{Result, ensure};
-use crate::lanes::{self, Lanes, lanewise};
-use crate::shared::{Access, CHUNK, Use};
+use crate::lanes::{self, Lanes, WARP, lanewise};
+use crate::shared::{Access, Use};
 
 const WITHIN_CTA: u32 = (1 << RANK_SHIFT) - 1;
 
@@ -39,15 +39,21 @@ impl Executor<'_> {
         })
     }
 
-    pub(super) fn copy(&mut self, to: Address, from: Address, bytes: Source) -> Result {
-        let (to, from) = (self.shared_addresses(to, CHUNK)?, self.addresses(Space::Global, from, CHUNK)?);
-        let (bytes, event) = (self.read::<u32>(bytes)?, self.warp.copies.issue(self.warp.control.next as u32));
+    pub(super) fn copy(&mut self, size: u32, to: Address, from: Address, read: Portion) -> Result {
+        ensure!(matches!(size, 4 | 8 | 16), Invalid, "a copy of {size} bytes; an instruction copies 4, 8 or 16");
+        let (to, from) = (self.shared_addresses(to, size)?, self.addresses(Space::Global, from, size)?);
+        let bytes = match read {
+            Portion::All => [size; WARP],
+            Portion::First(bytes) => self.read::<u32>(bytes)?,
+            Portion::AllUnless(blank) => self.read::<u32>(Source::Register(blank))?.map(|blank| size * (1 - blank)),
+        };
+        let event = self.warp.copies.issue(self.warp.control.next as u32);
         self.each_lane(|Self { cluster, warp, global, .. }, lane| {
-            ensure!(bytes[lane] <= CHUNK, Invalid, "{} bytes are read for a copy of {CHUNK}", bytes[lane]);
+            ensure!(bytes[lane] <= size, Invalid, "{} bytes are read for a copy of {size}", bytes[lane]);
             let access = Access { how: Use::Write, event, clock: &warp.clock };
-            let chunk = cluster.ctas[warp.place.rank].shared.touch(to[lane], CHUNK, &access)?;
-            chunk.fill(0);
-            global.read(from[lane], &mut chunk[..bytes[lane] as usize])
+            let piece = cluster.ctas[warp.place.rank].shared.touch(to[lane], size, &access)?;
+            piece.fill(0);
+            if bytes[lane] == 0 { Ok(()) } else { global.read(from[lane], &mut piece[..bytes[lane] as usize]) }
         })
     }
 
@@ -64,10 +70,13 @@ impl Executor<'_> {
         })
     }
 
-    pub(super) fn copy_wait(&mut self) -> Result {
-        self.require_whole_warp()?;
+    pub(super) fn copy_commit(&mut self) -> Result {
         self.warp.copies.commit();
-        self.warp.copies.wait(0, &mut self.warp.clock);
-        Ok(())
+        self.require_whole_warp()
+    }
+
+    pub(super) fn copy_wait(&mut self, pending: u32) -> Result {
+        self.warp.copies.wait(pending, &mut self.warp.clock);
+        self.require_whole_warp()
     }
 }

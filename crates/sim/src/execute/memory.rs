@@ -140,13 +140,19 @@ impl Executor<'_> {
         Ok(())
     }
 
-    pub(super) fn load_matrix(&mut self, dst: &[Register], from: Address) -> Result {
+    pub(super) fn load_matrix(&mut self, dst: &[Register], from: Address, transposed: bool) -> Result {
         let rows = self.matrix_rows(from, dst.len())?;
         for (&register, rows) in dst.iter().zip(rows.chunks(8)) {
             let mut words = [[0; 4]; WARP];
             for (&address, row) in rows.iter().zip(words.chunks_mut(4)) {
                 row.as_flattened_mut().copy_from_slice(self.touch_shared(address, CHUNK, Use::Read)?);
             }
+            let element = |row: usize, column: usize| words.as_flattened().as_chunks::<2>().0[8 * row + column];
+            let turned = |lane: usize| {
+                let [[a, b], [c, d]] = [0, 1].map(|row| element(lane % 4 * 2 + row, lane / 4));
+                [a, b, c, d]
+            };
+            let words = if transposed { lanewise(turned) } else { words };
             self.write(register, &words.map(u32::from_le_bytes))?;
         }
         Ok(())

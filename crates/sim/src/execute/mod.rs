@@ -4,6 +4,7 @@ mod arithmetic;
 mod copy;
 mod exchange;
 mod memory;
+mod mma;
 mod sync;
 mod tma;
 mod wgmma;
@@ -107,7 +108,7 @@ impl Executor<'_> {
             Op::CounterRead { dst, at } => self.atomic_add(dst, at, Source::Constant(0)),
             Op::CounterRaise { at } => return self.counter_raise(at),
             Op::StoreMatrix { to, ref values } => self.store_matrix(to, values),
-            Op::LoadMatrix { ref dst, from } => self.load_matrix(dst, from),
+            Op::LoadMatrix { ref dst, from, transposed } => self.load_matrix(dst, from, transposed),
 
             Op::Shuffle { mode, dst, value, lane } => self.shuffle(mode, dst, value, lane),
             Op::Any { dst, condition } => self.vote(dst, condition, |ballot| u32::from(ballot != 0)),
@@ -125,9 +126,11 @@ impl Executor<'_> {
 
             Op::MapShared { dst, address, rank } => self.map_shared(dst, address, rank),
             Op::Send { to, ref values, barrier } => self.send(to, values, barrier),
-            Op::Copy { to, from, bytes } => self.copy(to, from, bytes),
+            Op::Copy { size, to, from, read } => self.copy(size, to, from, read),
             Op::CopyArrive { at } => self.copy_arrive(at),
-            Op::CopyWait => self.copy_wait(),
+            Op::CopyWait => self.copy_commit().and_then(|()| self.copy_wait(0)),
+            Op::CopyCommit => self.copy_commit(),
+            Op::CopyWaitGroups { pending } => self.copy_wait(pending),
 
             Op::TensorLoad { to, map, ref at, barrier } => self.tensor_load(to, map, at, barrier),
             Op::TensorStore { map, ref at, from } => self.tensor_store(map, at, from),
@@ -138,6 +141,7 @@ impl Executor<'_> {
             Op::BulkCommit => self.bulk_commit(),
             Op::BulkWait { .. } => self.bulk_wait(),
 
+            Op::Mma { ty, sum, ref a, ref b } => self.mma(ty, sum, a, b),
             Op::Wgmma { ty, ref accumulator, ref a, b, b_transposed, accumulate } => {
                 self.wgmma(ty, accumulator, a, b, b_transposed, accumulate)
             }

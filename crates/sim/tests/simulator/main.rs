@@ -4,6 +4,7 @@ mod copies;
 mod faults;
 mod instructions;
 mod product;
+mod warp_product;
 
 use std::ops::Range;
 
