@@ -1,4 +1,5 @@
 import csv
+import re
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -11,8 +12,10 @@ from rapt_attn.bench.__main__ import main
 from rapt_attn.bench.activations import recorded_case
 from rapt_attn.bench.case import PASSES, Case
 from rapt_attn.bench.clocks import CpuClock
+from rapt_attn.bench.functions import FUNCTIONS
 from rapt_attn.bench.inputs import Inputs
 from rapt_attn.bench.measure import Bench, Result, turns
+from rapt_attn.bench.reference import Reference
 from rapt_attn.bench.report import Outcome, summary_lines
 from rapt_attn.bench.suites import SUITES
 from safetensors.torch import save_file
@@ -56,6 +59,10 @@ def test_suites_have_their_listed_cases():
         "sweep": 40,
         "vision": 57,
         "variants": 144,
+        "swin": 8,
+        "window": 4,
+        "wide": 4,
+        "flex": 12,
         "varlen": 6,
         "latency": 12,
         "decode": 34,
@@ -140,6 +147,38 @@ def test_right_results_are_timed_in_every_variant(variant, timed):
     case = replace(SMALL, timed=timed, causal="dropout" in variant, **variant)
     results = measure(case, rapt=contenders.rapt, peer=contenders.PEERS["sdpa-cpu"].load())
     assert [bool(result.times) for result in results.values()] == [True, True]
+
+
+SWIN = Case("swin", 8, 49, 49, 3, 3, 8, "fp32", layout="bs3hd", bias="shared", shifted=2, training=True)
+WINDOW = replace(SMALL, causal=False, window=(5, 3))
+FLEX = [Case(name, 2, 150, 150, 2, 2, 8, "fp32", function=name, training=True) for name in FUNCTIONS]
+
+
+@pytest.mark.parametrize("timed", PASSES)
+@pytest.mark.parametrize("case", [SWIN, replace(SWIN, shifted=0), WINDOW], ids=["shifted", "unshifted", "window"])
+def test_windows_are_checked_and_timed(case, timed):
+    results = measure(replace(case, timed=timed), rapt=contenders.rapt, peer=contenders.PEERS["sdpa-cpu"].load())
+    assert [bool(result.times) for result in results.values()] == [True] * (1 if case is WINDOW else 2)
+
+
+def test_a_wrong_shared_bias_gradient_is_reported():
+    wrong = spoiled(lambda gradients: gradients.dbias.mul_(1.01))
+    assert measure(replace(SWIN, timed="backward"), wrong=wrong)["wrong"].note.startswith("wrong")
+
+
+def test_shifted_windows_are_masked_only_where_they_wrap():
+    kept = Inputs(SWIN, "cpu").mask.sum((1, 2, 3)).tolist()
+    assert kept == [49**2, 28**2 + 21**2, 28**2 + 21**2, 16**2 + 2 * 12**2 + 9**2] * 2
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("case", [SWIN, WINDOW, *FLEX], ids=lambda case: case.name)
+def test_flex_attention_agrees_with_the_reference(case, monkeypatch):
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, **options) if "backend" in options else f)
+    inputs = Inputs(replace(case, training=False), "cpu")
+    call = contenders.PEERS["flex"].load()(inputs)
+    assert Reference(inputs).error(call.read(call.run())) < 1e-5
 
 
 PAGED = replace(SMALL, sq=3, layout="paged", lengths=(70, 5, 33), training=False)
@@ -238,6 +277,13 @@ def test_determinism_is_timed_beside_the_default_and_is_no_peer(tmp_path, capsys
     assert "cpu: deterministic" in capsys.readouterr().out
 
 
+def test_first_calls_are_made_in_other_processes(capsys):
+    assert main([*TINY, "--prewarm", "1"]) == 0
+    assert "2 first calls in" in capsys.readouterr().out
+    assert main([*TINY, "--first-calls", "2"]) == 0
+    assert re.search(r"fp32: rapt \d+ ms, sdpa-cpu \d+ ms, ratio .*\nfirst calls: ratio", capsys.readouterr().out)
+
+
 def test_a_case_that_rapt_refuses_is_counted_and_is_no_fault(monkeypatch, capsys):
     def refuse(*_, **__):
         raise NotImplementedError("no kernel")
@@ -275,6 +321,7 @@ def test_activations_run_and_their_name_stays_text(tmp_path):
     [
         (["--match", "("], "not a regular expression"),
         (["--match", "absent"], "selects no case"),
+        (["--prewarm", "0"], "at least 1 process"),
         (["--budget", "nan"], "positive number"),
         (["--activations", "absent.safetensors"], "absent.safetensors"),
         (["--activations", "flat.safetensors"], "expected q [B, S, H, D]"),

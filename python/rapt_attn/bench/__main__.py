@@ -18,6 +18,7 @@ from .activations import recorded_case
 from .case import PASSES, Case
 from .clocks import CLOCKS
 from .contenders import PEERS, PROMISES, find
+from .first_calls import cold_lines, prewarm
 from .measure import Bench
 from .report import Outcome, summary_lines, table_lines
 from .spreadsheet import Spreadsheet
@@ -28,6 +29,12 @@ def _seconds(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise ArgumentTypeError(f"found {text}; expected a positive number of seconds")
     return float(text)
+
+
+def _processes(text: str) -> int:
+    if int(text) < 1:
+        raise ArgumentTypeError(f"found {text}; expected at least 1 process")
+    return int(text)
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -59,6 +66,9 @@ def _parser() -> ArgumentParser:
         metavar="SECONDS",
         help="also time each contender under its own load for this long a case (default 2)",
     )
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--prewarm", type=_processes, metavar="N", help="only compile, in N processes, for a later run")
+    instead("--first-calls", type=_processes, metavar="N", help="only time first calls with empty caches, N at once")
     return parser
 
 
@@ -77,8 +87,7 @@ def _chosen_cases(args: Namespace, device: str) -> dict[str, list[Case]]:
         name: [
             c if args.timed == "forward" else replace(c, timed=args.timed, training=True)
             for c in cases
-            if args.match.search(f"{name} {c.name} {c.shape} {c.dtype}")
-            and (args.timed == "forward" or c.layout != "paged")
+            if args.match.search(f"{name} {c.label}") and (args.timed == "forward" or c.layout != "paged")
         ]
         for name, cases in suites.items()
     }
@@ -125,6 +134,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{clock.description}, torch {torch.__version__}, {args.timed}: {', '.join(contenders)}")
         for name, reason in absent.items():
             print(f"skipping {name}: {reason}")
+        cases = [case for cases in suites.values() for case in cases]
+        if args.prewarm:
+            print(prewarm(cases, list(contenders), device, args.prewarm))
+            return 0
+        if args.first_calls:
+            for line in cold_lines(cases, list(contenders), device, args.first_calls):
+                print(line, flush=True)
+            return 0
         bench = Bench(contenders, clock, args.budget, args.sustained)
         outcomes = _run(bench, suites, Spreadsheet(file))
     return int(any(outcome.is_faulty for outcome in outcomes))

@@ -1,10 +1,13 @@
 """One attention problem, and the work it takes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
+
+from .functions import Sizes, share_kept
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PAGE = 16
@@ -46,8 +49,12 @@ class Case:
     source: Path | None = None  # A file that holds q, k and v; otherwise they are random.
     timed: Pass = "forward"
     dropout: float = 0.0
-    # One for each score, where a learnt one has a gradient; or a boolean mask that all heads share.
-    bias: Literal["", "constant", "learnt", "mask"] = ""
+    # One for each score, where a learnt one has a gradient; a boolean mask that all heads share; or, as in Swin, a
+    # learnt one that all sequences share.
+    bias: Literal["", "constant", "learnt", "mask", "shared"] = ""
+    shifted: int = 0  # If not 0, sequences are the shifted windows of images this many windows wide, and are masked.
+    window: tuple[int, int] | None = None  # The keys seen before the diagonal, and past it.
+    function: str = ""  # One of `functions.FUNCTIONS`.
     latent: int = 0  # If not 0, v is this many of k's first columns.
     cold: bool = False  # It is also timed with nothing in L2.
 
@@ -58,13 +65,25 @@ class Case:
         return f"b{self.batch} s{tokens} h{heads} d{self.d}" + " causal" * self.causal
 
     @property
+    def label(self) -> str:
+        return f"{self.name} {self.shape} {self.dtype}"
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.batch, self.hq, self.sq)
+
+    @property
+    def learns_bias(self) -> bool:
+        return self.bias in ("learnt", "shared")
+
+    @property
     def dv(self) -> int:
         return self.latent or self.d
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has 16-bit inputs and neither dropout nor a bias, as most peers require."""
-        return self.dtype != "fp32" and not self.dropout and not self.bias
+        """Whether it has 16-bit inputs and no dropout, bias or function, as most peers require."""
+        return self.dtype != "fp32" and not self.dropout and not self.bias and not self.function
 
     @property
     def sequences(self) -> list[tuple[int, int]]:
@@ -73,9 +92,13 @@ class Case:
             (self.sq, self.sk)
         ] * self.batch
 
-    @property
+    @cached_property
     def scores(self) -> float:
-        return self.hq * sum(q * (k - q / 2 * self.causal) for q, k in self.sequences)
+        if self.window:
+            rows = [min(self.window[0], i) + 1 + min(self.window[1], self.sq - 1 - i) for i in range(self.sq)]
+            return self.batch * self.hq * sum(rows)
+        share = share_kept(self.function, self.sizes) if self.function else 1.0
+        return share * self.hq * sum(q * (k - q / 2 * self.causal) for q, k in self.sequences)
 
     @property
     def flops(self) -> float:

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,7 +18,9 @@ from .. import _native, attention, plan
 from .call import Adapter, Call, Run
 from .case import PAGE
 from .cudnn_graph import load_cudnn
+from .flex import load_flex
 from .inputs import Inputs
+from .passes import swapped, through_autograd, unchanged
 from .reference import Gradients, Output
 
 RAPT = "rapt"
@@ -34,13 +36,19 @@ def rapt(x: Inputs, **options: Any) -> Call:
     options.update(causal=c.causal)
     if c.dropout:
         options.update(dropout=c.dropout)
+    if c.window:
+        options.update(window=c.window)
+    if c.function:
+        options.update(score_mod=x.functions.score_mod, mask_mod=x.functions.mask_mod)
+    if c.bias == "shared":
+        options.update(mask=x.mask)
     if c.layout == "packed":
         options.update(cu_seqlens_q=x.starts, cu_seqlens_k=x.starts)
     if c.layout == "paged":
         options.update(page_table=x.page_table, seqused_k=x.lengths)
     if c.layout == "bhsd":
         options.update(layout="bhsd")
-    view = _swapped if c.layout == "bhsd" else _unchanged
+    view = swapped if c.layout == "bhsd" else unchanged
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Any:
         return attention(q, k, v, bias=bias, **options)
@@ -57,7 +65,7 @@ def rapt(x: Inputs, **options: Any) -> Call:
         planned = partial(_planned, qkv, options) if is_plannable else None
         call = Call(partial(attention, *qkv, **options), read, planned=planned)
     else:
-        call = _through_autograd(x, attend, (x.q, x.k, x.v), view)
+        call = through_autograd(x, attend, (x.q, x.k, x.v), view)
     return replace(call, plan=lambda: _native.last_plan() or "")
 
 
@@ -67,39 +75,6 @@ def _planned(qkv: list[Tensor], options: dict[str, Any]) -> Run:
     if not planned.workspace_size:
         return planned.run
     return partial(planned.run, workspace=qkv[0].new_empty(planned.workspace_size, dtype=torch.uint8))
-
-
-def _unchanged(t: Tensor) -> Tensor:
-    return t
-
-
-def _swapped(t: Tensor) -> Tensor:
-    return t.transpose(1, 2)
-
-
-def _through_autograd(
-    x: Inputs, attend: Callable[..., Tensor], tensors: Iterable[Tensor], view: Callable[[Tensor], Tensor] = _unchanged
-) -> Call:
-    """Times the case's pass of `attend(q, k, v[, bias])`. `view` turns our order of axes into its own, and back."""
-    # Autograd functions keep the LSE only for inputs that need a gradient.
-    leaves = [view(t).detach().requires_grad_(x.case.training) for t in tensors]
-    if x.bias is not None:
-        leaves.append(x.bias.detach().requires_grad_(x.case.bias == "learnt"))
-    if x.case.timed == "forward":
-        return Call(partial(attend, *leaves), lambda out: Output(view(out)))
-
-    wanted, dout = [leaf for leaf in leaves if leaf.requires_grad], view(x.dout)
-
-    def differentiate(out: Tensor) -> tuple[Tensor, ...]:
-        return out, *torch.autograd.grad(out, wanted, dout, retain_graph=x.case.timed == "backward")
-
-    def read(result: tuple[Tensor, ...]) -> Gradients:
-        out, dq, dk, dv = map(view, result[:4])
-        return Gradients(dq, dk, dv, result[4] if len(result) > 4 else None, out)
-
-    if x.case.timed == "backward":
-        return Call(partial(differentiate, attend(*leaves)), read)
-    return Call(lambda: differentiate(attend(*leaves)), read)
 
 
 def _packing(x: Inputs) -> dict[str, Any]:
@@ -112,16 +87,31 @@ def _packing(x: Inputs) -> dict[str, Any]:
     return {"cu_seqlens_q": x.starts, "cu_seqlens_k": x.starts, **longest}
 
 
+class _Ready(torch.autograd.Function):
+    """Stands for adding a mask to a shared bias, which was done beforehand. Only the gradient's sum takes time."""
+
+    @staticmethod
+    def forward(ctx: Any, bias: Tensor, ready: Tensor) -> Tensor:
+        return ready.view_as(ready)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.sum(0, keepdim=True), None
+
+
 def _sdpa(x: Inputs, shares_heads: bool = True) -> Call | None:
     c, k, v = x.case, x.k, x.v
-    if c.layout in ("packed", "paged"):
+    if c.layout in ("packed", "paged") or c.window or c.function:
         return None
     if c.hq != c.hkv and not shares_heads:
         if k.nbytes * c.hq / c.hkv > _MOST_REPEATED_BYTES:
             return None
         k, v = (t.repeat_interleave(c.hq // c.hkv, 2) for t in (k, v))
     attend = partial(scaled_dot_product_attention, dropout_p=c.dropout, is_causal=c.causal, enable_gqa=k.size(2) < c.hq)
-    return _through_autograd(x, attend, (x.q, k, v), _swapped)
+    if c.bias != "shared":
+        return through_autograd(x, attend, (x.q, k, v), swapped)
+    ready, join = x.masked_bias, _Ready.apply
+    return through_autograd(x, lambda q, k, v, bias: attend(q, k, v, join(bias, ready)), (x.q, k, v), swapped)
 
 
 def _sdpa_held_to(backend: SDPBackend, x: Inputs) -> Call | None:
@@ -130,13 +120,18 @@ def _sdpa_held_to(backend: SDPBackend, x: Inputs) -> Call | None:
     return call and replace(call, scope=partial(sdpa_kernel, backend))
 
 
+def _window_sizes(x: Inputs) -> dict[str, int]:
+    return dict(zip(("window_size_left", "window_size_right"), x.case.window or (), strict=False))
+
+
 def _torch_varlen(x: Inputs) -> Call | None:
     c = x.case
-    if c.layout != "packed":
+    if c.layout != "packed" and not c.window:
         return None
-    options = (x.starts, x.starts, c.sq, c.sk, c.dropout, c.causal, False)
-    operator = torch.ops.aten._flash_attention_forward
-    return _through_autograd(x, lambda *qkv: operator(*qkv, *options)[0], (x.q, x.k, x.v))
+    starts = x.starts if c.layout == "packed" else None
+    options = (starts, starts, c.sq, c.sk, c.dropout, c.causal, False)
+    operator = partial(torch.ops.aten._flash_attention_forward, **_window_sizes(x))
+    return through_autograd(x, lambda *qkv: operator(*qkv, *options)[0], (x.q, x.k, x.v))
 
 
 def _fa3(operators: Any, x: Inputs) -> Call | None:
@@ -144,7 +139,7 @@ def _fa3(operators: Any, x: Inputs) -> Call | None:
     c, q, k = x.case, x.q, x.k
     if not c.is_plain:
         return None
-    options = {"is_causal": c.causal, **_packing(x)}
+    options = {"is_causal": c.causal, **_packing(x), **_window_sizes(x)}
     if c.latent:
         options.update(q_v=q[..., : c.dv], softmax_scale=c.d**-0.5)
         q, k = q[..., c.dv :], k[..., c.dv :]
@@ -190,8 +185,13 @@ def _load_fa4() -> Adapter:
         if not c.is_plain or c.latent:
             return None
         attend = cute.flash_attn_varlen_func if c.lengths else cute.flash_attn_func
-        options = {"causal": c.causal, "num_splits": int(c.training), **_packing(x)}
-        return _through_autograd(x, lambda *qkv: attend(*qkv, **options)[0], (x.q, x.k, x.v))
+        options = {
+            "causal": c.causal,
+            "window_size": c.window or (None, None),
+            "num_splits": int(c.training),
+            **_packing(x),
+        }
+        return through_autograd(x, lambda *qkv: attend(*qkv, **options)[0], (x.q, x.k, x.v))
 
     return adapter
 
@@ -213,23 +213,30 @@ PEERS = {
     "fa3": Peer("cuda", _load_fa3),
     "fa3-fwd": Peer("cuda", _load_fa3_fwd),
     "fa4": Peer("cuda", _load_fa4),
+    "flex": Peer("cuda", load_flex),
     "sdpa-cpu": Peer("cpu", lambda: _sdpa),
 }
 
 
+@cache
+def adapter_of(name: str) -> Adapter:
+    """Raises if it is a peer that is not installed."""
+    if name in PEERS:
+        return PEERS[name].load()
+    options: dict[str, Any] = {option: True for option, promised in PROMISES.items() if promised == name}
+    return partial(rapt, **options)
+
+
 def find(names: Iterable[str], device: str, promises: Iterable[str]) -> tuple[dict[str, Adapter], dict[str, str]]:
     """Rapt and those of the named peers that load, and why the others do not."""
-    found: dict[str, Adapter] = {RAPT: rapt}
-    for option in promises:
-        options: dict[str, Any] = {option: True}
-        found[PROMISES[option]] = partial(rapt, **options)
+    found = {name: adapter_of(name) for name in (RAPT, *(PROMISES[option] for option in promises))}
     absent = {}
     for name in names:
         if PEERS[name].device != device:
             absent[name] = f"it runs on {PEERS[name].device}"
             continue
         try:
-            found[name] = PEERS[name].load()
+            found[name] = adapter_of(name)
         except Exception as error:  # A broken installation can raise anything.
             absent[name] = str(error)
     return found, absent

@@ -1,4 +1,4 @@
-"""cuDNN through its own graph API, which takes packed and paged batches and costs the host less."""
+"""cuDNN through its own graph API, which takes windows, packed and paged batches and costs the host less."""
 
 from functools import partial
 from importlib import import_module
@@ -10,7 +10,7 @@ from torch import Tensor
 from .call import Adapter, Call, Run
 from .case import PAGE
 from .inputs import Inputs
-from .reference import Output
+from .reference import Gradients, Output
 
 # On longer dense calls `sdpa-cudnn` times the same kernels, and a second plan is slow to build.
 _DENSE_BELOW_FLOOR_US = 20.0
@@ -63,13 +63,16 @@ class _Graph:
 
 def _attention(cudnn: Any, handle: int, x: Inputs) -> Call | None:
     c = x.case
-    is_wanted = c.lengths or (not c.training and c.floor_us <= _DENSE_BELOW_FLOOR_US)
-    if c.timed != "forward" or not (c.is_plain or c.bias == "mask") or c.latent or not is_wanted:
+    is_wanted = c.timed == "forward" and (c.lengths or (not c.training and c.floor_us <= _DENSE_BELOW_FLOOR_US))
+    if not (c.is_plain or c.bias == "mask") or c.latent or not (is_wanted or c.window):
         return None
     graph = _Graph(cudnn, handle, x)
     operands = [graph.bind_rows(t) for t in (x.q, x.k, x.v)]
     causal = "use_causal_mask_bottom_right" if c.layout == "paged" else "use_causal_mask"
     options: dict[str, Any] = {"attn_scale": c.d**-0.5, causal: c.causal}
+    if c.window:
+        # Its left bound counts the diagonal.
+        options.update({causal: False}, diagonal_band_left_bound=c.window[0] + 1, diagonal_band_right_bound=c.window[1])
     if x.bias is not None:
         options.update(bias=graph.bind(x.bias[:, :1]))
     if c.lengths:
@@ -81,6 +84,18 @@ def _attention(cudnn: Any, handle: int, x: Inputs) -> Call | None:
     nodes = graph.ops.sdpa(*operands, generate_stats=c.training, **options)
     out = torch.full_like(x.q, torch.nan)
     graph.bind_rows(out, nodes[0])
+    stats = torch.zeros(c.batch, c.hq, c.sq, 1, device=x.device)
     if c.training:
-        graph.bind(torch.zeros(c.batch, c.hq, c.sq, 1, device=x.device), nodes[1])
-    return Call(graph.build(), lambda _: Output(out))
+        graph.bind(stats, nodes[1])
+    forward = graph.build()
+    if c.timed == "forward":
+        return Call(forward, lambda _: Output(out))
+
+    forward()
+    graph = _Graph(cudnn, handle, x)
+    operands = [graph.bind_rows(t) for t in (x.q, x.k, x.v, out, x.dout)]
+    gradients = [torch.full_like(t, torch.nan) for t in (x.q, x.k, x.v)]
+    for gradient, node in zip(gradients, graph.ops.sdpa_backward(*operands, graph.bind(stats), **options), strict=True):
+        graph.bind_rows(gradient, node)
+    backward = graph.build()
+    return Call(backward if c.timed == "backward" else lambda: (forward(), backward()), lambda _: Gradients(*gradients))

@@ -136,7 +136,7 @@ class Bench:
         try:
             self.clock.settle()
         except RuntimeError as error:
-            what = f"{result.contender} on {case.name} {case.shape} {case.dtype}"
+            what = f"{result.contender} on {case.label}"
             raise RuntimeError(f"{what} left the device unusable ({result.note})") from error
 
     def _race(self, runners: Sequence[_Runner], case: Case) -> None:

@@ -1,10 +1,11 @@
 """Float64 attention on a sample of rows or heads, to check results against."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
+from operator import and_
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,11 +41,23 @@ def _sample(rng: Random, size: int, ends: int, others: int) -> list[int]:
     return sorted({*every[:ends], *every[-ends:], *rng.choices(every, k=others)})
 
 
-def _scores(q: Tensor, k: Tensor, rows: Tensor, causal: bool, bias: Tensor | None) -> Tensor:
-    """Takes `[tokens, H, D]`, where q lies level with the keys `rows`, and gives `[rows, H, keys]`, as bias is."""
-    scores: Tensor = torch.einsum("qhd,khd->qhk", q, k) * q.size(-1) ** -0.5 + (0 if bias is None else bias)
-    future = torch.arange(len(k), device=k.device) > rows[:, None, None]
-    return scores.masked_fill(future, -torch.inf) if causal else scores
+def _scores(x: Inputs, q: Tensor, k: Tensor, bias: Tensor | None, at: tuple[Any, Tensor, Tensor]) -> Tensor:
+    """Takes `[..., tokens, H, D]` and gives `[..., rows, H, keys]`, as bias is.
+
+    `at` holds the sequence, the heads, and the keys that q's rows lie level with.
+    """
+    b, h, i, j = at[0], at[1][:, None], at[2][:, None, None], torch.arange(k.size(-3), device=k.device)
+    scores: Tensor = torch.einsum("...qhd,...khd->...qhk", q, k) * q.size(-1) ** -0.5 + (0 if bias is None else bias)
+    score_mod, mask_mod, _ = x.functions
+    masks = [j <= i] if x.case.causal else []
+    if x.case.window:
+        masks += [i - j <= x.case.window[0], j - i <= x.case.window[1]]
+    if x.case.shifted and x.mask is not None:
+        masks.append(x.mask[b, 0, i, j])
+    if mask_mod:
+        masks.append(mask_mod(b, h, i, j))
+    scores = score_mod(scores, b, h, i, j) if score_mod else scores
+    return scores.masked_fill(~reduce(and_, masks), -torch.inf) if masks else scores
 
 
 class Reference:
@@ -65,8 +78,8 @@ class Reference:
             own_q = q[batch, start : start + queries][rows][:, heads].double()
             held = (t[inputs.page_table[batch]].flatten(0, 1) if c.layout == "paged" else t[batch] for t in (k, v))
             own_k, own_v = (t[start : start + keys][:, shared].double() for t in held)
-            bias = None if inputs.bias is None else inputs.bias[batch, heads, rows[:, None]]
-            scores = _scores(own_q, own_k, rows + keys - queries, c.causal, bias)
+            bias = None if inputs.bias is None else inputs.bias[batch % len(inputs.bias), heads, rows[:, None]]
+            scores = _scores(inputs, own_q, own_k, bias, (sequence, heads, rows + keys - queries))
             outs.append(torch.einsum("qhk,khd->qhd", scores.softmax(-1), own_v))
             lses.append(scores.logsumexp(-1))
             places.append(torch.stack([torch.full_like(rows, batch), start + rows]))
@@ -105,12 +118,15 @@ class Head:
 
     def parts(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> list[Tensor]:
         """Float64 copies of its part of these tensors, or of their gradients."""
-        biases = [] if bias is None else [bias.transpose(1, 2)]
+        biases = [] if bias is None else [bias.transpose(1, 2).expand(self.inputs.case.batch, -1, -1, -1)]
         return [self.of(t).to(torch.float64, copy=True) for t in (q, k, v, *biases)]
 
     def weights(self, parts: Sequence[Tensor], rows: Tensor) -> Tensor:
         q, k, _, *bias = parts
-        return _scores(q[rows], k, rows, self.inputs.case.causal, bias[0][rows] if bias else None).softmax(-1)
+        heads = self._head * q.size(1) + torch.arange(q.size(1), device=q.device)
+        return _scores(self.inputs, q[rows], k, bias[0][rows] if bias else None, (self._sequence, heads, rows)).softmax(
+            -1
+        )
 
     def row_blocks(self) -> Sequence[Tensor]:
         queries, heads, _ = self.of(self.inputs.q).shape
@@ -148,15 +164,29 @@ def block_error(found: Sequence[Tensor], exact: Sequence[Tensor], floor: float =
     return float(torch.stack(errors).nan_to_num(torch.inf, torch.inf).max())
 
 
+def _shared_bias_gradient(x: Inputs) -> Tensor:
+    """The last head's, summed over every sequence."""
+    assert x.bias is not None
+    q, k, v, dout = (t[:, :, -1:].double() for t in (x.q, x.k, x.v, x.dout))
+    bias = x.bias[0, -1].double().requires_grad_()
+    sequences, rows = (torch.arange(size, device=x.device) for size in q.shape[:2])
+    scores = _scores(x, q, k, bias[:, None], (sequences[:, None, None, None], x.ints([x.case.hq - 1]), rows))
+    return torch.autograd.grad(torch.einsum("bqhk,bkhd->bqhd", scores.softmax(-1), v), bias, dout)[0]
+
+
 class GradientReference:
     """Every row of the checked heads."""
 
     def __init__(self, inputs: Inputs) -> None:
         self._exact = [(head, head.gradients()) for head in checked_heads(inputs)]
+        self._shared = _shared_bias_gradient(inputs) if inputs.case.bias == "shared" else None
 
     def error(self, result: Gradients) -> float:
-        # With a single key, all of dq and dk cancel.
-        return max(
-            block_error(head.parts(*result[:4]), exact, 1e-2 * float(exact[2][-_ROWS_JUDGED_TOGETHER:].norm()))
-            for head, exact in self._exact
-        )
+        errors, dbias = [], result.dbias
+        if self._shared is not None:
+            errors, dbias = [torch.inf if dbias is None else block_error([dbias[0, -1]], [self._shared])], None
+        for head, exact in self._exact:
+            # With a single key, all of dq and dk cancel.
+            floor = 1e-2 * float(exact[2][-_ROWS_JUDGED_TOGETHER:].norm())
+            errors.append(block_error(head.parts(*result[:3], dbias), exact, floor))
+        return max(errors)

@@ -75,10 +75,10 @@ def _number(value: float | None, digits: int) -> str:
 def table_lines(outcome: Outcome, suite: Sequence[Case], sustained: bool) -> Iterator[str]:
     """The outcome's line, after a heading if it is the first of its suite."""
     case, rapt, peer = outcome.case, outcome.rapt, outcome.fastest_peer()
-    width = max(len(_label(other)) for other in suite)
+    width = max(len(other.label) for other in suite)
     tflops = case.flops / rapt.us / 1e6 if rapt.us else None
     cells = [
-        (outcome.suite, f"<{width}", _label(case)),
+        (outcome.suite, f"<{width}", case.label),
         ("us", ">8", _number(rapt.us, 1)),
         ("TFLOP/s", ">7", _number(tflops, 0 if outcome.floor_us else 3)),
         ("peer", "<10", peer.contender if peer else "-"),
@@ -98,10 +98,6 @@ def table_lines(outcome: Outcome, suite: Sequence[Case], sustained: bool) -> Ite
     if case is suite[0]:
         yield "\n" + " ".join(format(title, spec) for title, spec, _ in cells)
     yield " ".join([*(format(text, spec) for _, spec, text in cells), rapt.note]).rstrip()
-
-
-def _label(case: Case) -> str:
-    return f"{case.name} {case.shape} {case.dtype}"
 
 
 def summary_lines(outcomes: Sequence[Outcome]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from itertools import product
 from random import Random
 
 from .case import DTYPES, Case
+from .functions import FUNCTIONS
 
 _JITTER = 1.5
 _MOST_BYTES = 20e9
@@ -112,6 +113,38 @@ def _variants() -> Iterator[Case]:
         yield from (case for case in cases if case.bytes < _MOST_BYTES)
 
 
+def _near(size: int, rng: Random | None) -> int:
+    return round(size * _JITTER ** rng.uniform(-1, 1)) if rng else size
+
+
+def _swin(rng: Random | None = None) -> Iterator[Case]:
+    """Training on 128 images of 224 pixels in each stage of Swin-T and Swin-B. The last has no shifted windows."""
+    for (name, heads), stage in product({"tiny": 3, "base": 4}.items(), range(4)):
+        windows = 8 >> stage
+        case = _square(name, _near(128, rng) * windows**2, 49, heads << stage, 32)
+        yield replace(case, layout="bs3hd", bias="shared", shifted=windows if windows > 1 else 0, training=True)
+
+
+def _window(rng: Random | None = None) -> Iterator[Case]:
+    """Training with a window of 128 keys, behind the diagonal or around it."""
+    for d, (name, window) in product((64, 128), {"behind": (127, 0), "around": (64, 64)}.items()):
+        yield replace(_square(name, 4, _near(8192, rng), 16, d), window=window, causal=not window[1], training=True)
+
+
+def _wide(rng: Random | None = None) -> Iterator[Case]:
+    """Training with heads of 512: the one in a diffusion model's autoencoder, and a language model's."""
+    for batch, tokens in [(8, 4096), (1, 16384)]:
+        yield replace(_square("autoencoder", batch, _near(tokens, rng), 1, 512), training=True)
+    for hkv, causal in [(16, False), (4, True)]:
+        yield replace(_square("llm", 1, _near(8192, rng), 16, 512), hkv=hkv, causal=causal, training=True)
+
+
+def _flex(rng: Random | None = None) -> Iterator[Case]:
+    """Training with score and mask functions."""
+    for d, name in product((64, 128), FUNCTIONS):
+        yield replace(_square(name, 4, _near(4096, rng), 16, d), layout="bhsd", function=name, training=True)
+
+
 def _varlen(rng: Random | None = None) -> Iterator[Case]:
     """Packed training batches: log-uniform lengths that add up to about 32k tokens."""
     ranges = {"short": (16, 512), "medium": (128, 4096), "skewed": (32, 16384)}
@@ -187,6 +220,10 @@ SUITES = {
     "sweep": Suite(lambda: _sweep(Random(0)), _sweep),
     "vision": Suite(_vision),
     "variants": Suite(_variants),
+    "swin": Suite(_swin, _swin),
+    "window": Suite(_window, _window),
+    "wide": Suite(_wide, _wide),
+    "flex": Suite(_flex, _flex),
     "varlen": Suite(_varlen, _varlen),
     "latency": Suite(_latency),
     "decode": Suite(_decode, _decode),
