@@ -20,7 +20,7 @@ enum Command {
     Run(run::Arguments),
     /// List the devices that Rapt can see
     Info,
-    /// Print the kernel that an H100 would run; needs no GPU
+    /// Print the kernels that a GPU would run; needs none
     Ptx(ptx::Arguments),
 }
 

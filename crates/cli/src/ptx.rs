@@ -1,12 +1,15 @@
 //! `rapt ptx`.
 
 use anyhow::Result;
-use rapt_attn::{Align, Attention, DType, Operand, Operands, Options, TensorSpec};
+use rapt_attn::{Align, Architecture, Attention, DType, Operand, Operands, Options, TensorSpec};
 
 use crate::say;
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// The kind of GPU: sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120
+    #[arg(long, default_value = "sm_90")]
+    arch: Architecture,
     /// The type of q, k, v and the output
     #[arg(long, value_enum, ignore_case = true, default_value = "bf16")]
     dtype: Half,
@@ -76,5 +79,5 @@ pub fn ptx(arguments: &Arguments) -> Result<()> {
             .into_iter()
             .for_each(|(operand, spec)| specs.set(operand, spec));
     }
-    say(Attention::from(options).ptx(&specs)?.trim_end())
+    say(Attention::from(options).ptx_for(arguments.arch, &specs)?.trim_end())
 }

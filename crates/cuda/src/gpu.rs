@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::env;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rapt_core::{Error, Result};
 use rapt_ptx::Program;
@@ -11,7 +12,7 @@ use rapt_ptx::device::{Argument, Device, DeviceError, Function, Launch, Stream};
 
 use crate::kernels::{Call, Kind};
 use crate::runtime::{self, Driver};
-use crate::serving;
+use crate::{Architecture, serving};
 
 /// A device and the kernels compiled for it. Clones share both.
 #[derive(Clone)]
@@ -63,14 +64,30 @@ impl Gpu {
     }
 
     /// The GPU with this ordinal, in its primary context. Every call gives the same instance.
+    ///
+    /// If the environment variable `RAPT_ARCH` names an [`Architecture`], this is [`Gpu::open_as`].
     pub fn open(ordinal: usize) -> Result<Self> {
-        static OPEN: Mutex<Vec<(usize, Gpu)>> = Mutex::new(Vec::new());
+        static POSE: LazyLock<Result<Option<Architecture>>> = LazyLock::new(|| {
+            let name = env::var_os("RAPT_ARCH").filter(|name| !name.is_empty());
+            let pose = name.map(|name| name.to_string_lossy().parse()).transpose();
+            pose.map_err(|error| Error::Invalid(format!("RAPT_ARCH: {error}")))
+        });
+        Self::open_posing(ordinal, POSE.clone()?)
+    }
+
+    /// The same GPU, running the kernels of another architecture within that one's shared memory.
+    pub fn open_as(ordinal: usize, architecture: Architecture) -> Result<Self> {
+        Self::open_posing(ordinal, Some(architecture))
+    }
+
+    fn open_posing(ordinal: usize, pose: Option<Architecture>) -> Result<Self> {
+        static OPEN: Mutex<Vec<(usize, Option<Architecture>, Gpu)>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, gpu)) = open.iter().find(|(known, _)| *known == ordinal) {
+        if let Some((.., gpu)) = open.iter().find(|known| (known.0, known.1) == (ordinal, pose)) {
             return Ok(gpu.clone());
         }
-        let gpu = Self::new(Arc::new(Driver::open(ordinal)?));
-        open.push((ordinal, gpu.clone()));
+        let gpu = Self::new(Arc::new(Driver::open(ordinal, pose)?));
+        open.push((ordinal, pose, gpu.clone()));
         Ok(gpu)
     }
 

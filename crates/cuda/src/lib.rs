@@ -3,6 +3,7 @@
 //! `plan` chooses how to tile a problem, `kernels` generates the code, and `runtime` hands it to the driver.
 //! `serving` plans and generates appends and merges.
 
+mod architecture;
 mod gpu;
 mod kernels;
 mod plan;
@@ -10,10 +11,11 @@ mod prepared;
 mod runtime;
 mod serving;
 
+pub use architecture::{Architecture, Family};
 pub use gpu::Gpu;
 pub use kernels::hopper::forward::Tiling;
 pub use kernels::schedule::Split;
-pub use plan::{estimate, ptx, tilings};
+pub use plan::{estimate, ptx, ptx_on, tilings, tilings_on};
 pub use prepared::Prepared;
 pub use rapt_ptx::device::{Device, DeviceError, Properties, Stream, Swizzle};
 pub use runtime::driver_version;

@@ -135,8 +135,11 @@ impl Blocks {
     }
 }
 
-/// The start and the length of each 16 of `count`, and of the 8 that may remain.
-fn steps(count: u32) -> impl Iterator<Item = (u32, u32)> {
+/// A start and a length.
+type Step = (u32, u32);
+
+/// Each 16 of `count`, and the 8 that may remain.
+fn steps(count: u32) -> impl Iterator<Item = Step> {
     (0..count).step_by(16).map(move |start| (start, (count - start).min(16)))
 }
 
@@ -161,7 +164,7 @@ impl<'a> Left<'a> {
     }
 
     /// Gives a block's registers for a step.
-    fn reader(self) -> Box<dyn Fn(u32, (u32, u32)) -> Vec<U32> + 'a> {
+    fn reader(self) -> Box<dyn Fn(u32, Step) -> Vec<U32> + 'a> {
         match self {
             Self::Registers(blocks) => Box::new(move |block, (start, length)| {
                 blocks[block as usize].0[start as usize / 4..][..length as usize / 4].to_vec()
@@ -197,7 +200,7 @@ pub fn add_product<'a>(ty: Half, sums: &[Accumulator], a: Left, b: impl Into<Win
 }
 
 /// `b` gives the right operand's registers for a step of the depth and a step of the columns.
-fn add_products(ty: Half, sums: &[Accumulator], a: Left, depth: u32, b: impl Fn((u32, u32), (u32, u32)) -> Vec<U32>) {
+fn add_products(ty: Half, sums: &[Accumulator], a: Left, depth: u32, b: impl Fn(Step, Step) -> Vec<U32>) {
     let read = a.reader();
     for step in steps(depth) {
         let a: Vec<_> = (0..sums.len() as u32).map(|block| read(block, step)).collect();

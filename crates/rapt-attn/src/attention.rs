@@ -108,7 +108,12 @@ impl Attention {
 
     /// The PTX of the kernel that an H100 would run for these tensors. It needs no GPU.
     pub fn ptx(&self, specs: &Operands<TensorSpec>) -> Result<String> {
-        Ok(rapt_cuda::ptx(&self.problem(specs)?, None)?.concat())
+        self.ptx_for(crate::Architecture::SM_90, specs)
+    }
+
+    /// Likewise, for a typical card of any architecture.
+    pub fn ptx_for(&self, architecture: crate::Architecture, specs: &Operands<TensorSpec>) -> Result<String> {
+        Ok(rapt_cuda::ptx_on(&architecture.typical(), &self.problem(specs)?, None)?.concat())
     }
 
     fn with(&self, options: Options) -> Self {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::staging::failed;
-use crate::{Fault, Gpu, Result};
+use crate::{Architecture, Fault, Gpu, Result};
 
 /// The CPU, or a GPU. Clones share their compiled kernels.
 #[derive(Clone)]
@@ -28,6 +28,12 @@ impl Device {
         Ok(Self(Kind::Cuda(ordinal, Gpu::open(ordinal)?)))
     }
 
+    /// That GPU, running the kernels of another architecture. The environment variable `RAPT_ARCH` makes
+    /// [`Device::cuda`] do the same.
+    pub fn cuda_as(ordinal: usize, architecture: Architecture) -> Result<Self> {
+        Ok(Self(Kind::Cuda(ordinal, Gpu::open_as(ordinal, architecture)?)))
+    }
+
     /// The first GPU if there is one, and the CPU otherwise.
     ///
     /// Planning a call that the GPU has no kernel for gives [`Error::Unsupported`](crate::Error::Unsupported).
@@ -38,7 +44,14 @@ impl Device {
     /// A new simulated GPU, which orders asynchronous work by `seed` and reports kernels' faults as errors.
     #[cfg(feature = "simulator")]
     pub fn simulator(seed: u64) -> Self {
-        Self(Kind::Simulator(seed, Gpu::new(std::sync::Arc::new(rapt_sim::Simulator::new(seed)))))
+        Self::simulator_of(seed, Architecture::SM_90)
+    }
+
+    /// Likewise, with the instructions and the shared memory of any architecture.
+    #[cfg(feature = "simulator")]
+    pub fn simulator_of(seed: u64, Architecture { capability, shared_bytes, .. }: Architecture) -> Self {
+        let simulator = rapt_sim::Simulator::new(seed).with_capability(capability, shared_bytes);
+        Self(Kind::Simulator(seed, Gpu::new(std::sync::Arc::new(simulator))))
     }
 
     /// Waits for all work on the device, and gives the error that a GPU noted in a status. That is then zero again.

@@ -43,7 +43,7 @@ pub use rapt_core::{
     Accuracy, Addresses, Align, DType, Error, Expr, Fault, Layout, Operand, Operands, Options, Pairing, Pass, Place,
     Problem, Result, TensorSpec, Term,
 };
-pub use rapt_cuda::{Gpu, Stream, driver_version};
+pub use rapt_cuda::{Architecture, Gpu, Stream, driver_version};
 pub use staging::Staged;
 pub use tensors::{Element, Tensor, TensorMut, Tensors};
 

@@ -45,7 +45,8 @@ impl Plan {
 
     /// A plan for each tile class that a GPU's planner chose among, for tests and tuning. The CPU has none.
     pub fn alternatives(&self) -> Result<Vec<Self>> {
-        let tilings = if self.device.gpu().is_some() { rapt_cuda::tilings(&self.problem)? } else { Vec::new() };
+        let tilings = self.device.gpu().map(|gpu| rapt_cuda::tilings_on(gpu.device().properties(), &self.problem));
+        let tilings = tilings.transpose()?.unwrap_or_default();
         tilings.into_iter().map(|tiling| self.with_tiling(tiling)).collect()
     }
 

@@ -1,6 +1,8 @@
 //! Functions that generate kernels, and the parts that they share.
 
 pub mod addressing;
+#[allow(dead_code, reason = "its kernels follow")]
+pub mod ampere;
 mod clear;
 pub mod combine;
 mod dropout;

@@ -12,14 +12,15 @@ mod workspace;
 use std::fmt;
 
 use rapt_core::{DType, Error, Operand, Pass, Problem, Result};
+use rapt_ptx::Target;
 use rapt_ptx::device::Properties;
 use rapt_ptx::ir::Half;
 
 pub use grid::Grid;
 
-use crate::Tiling;
 use crate::kernels::repack::{self, Repack};
 use crate::kernels::{Kind, Structure};
+use crate::{Architecture, Family, Tiling};
 use workspace::Workspace;
 
 /// The widest keys and values of each pass.
@@ -110,10 +111,6 @@ impl Plan {
         });
         repacks.collect()
     }
-
-    fn ptx(&self) -> Vec<String> {
-        self.attention.iter().map(|(kind, _)| kind.generate().kernel.to_string()).collect()
-    }
 }
 
 impl fmt::Display for Plan {
@@ -132,20 +129,12 @@ impl fmt::Display for Plan {
     }
 }
 
-/// Refuses a device that no kernel runs on.
-pub fn check_capability(Properties { name, capability: (major, minor), .. }: &Properties) -> Result<()> {
-    match (major, minor) {
-        (9, 0) => Ok(()),
-        _ => Err(Error::Unsupported(format!(
-            "{name} has compute capability {major}.{minor}; Rapt's GPU kernels need 9.0 (Hopper)"
-        ))),
-    }
-}
-
 /// The structure of a problem that this device can run.
 fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     let refuse = |why: String| Err(Error::Unsupported(why));
-    check_capability(device)?;
+    if Family::of(device)? == Family::Ampere {
+        return refuse(format!("{} has no attention kernel yet", device.name));
+    }
     if let Some(option) = problem.variants().next() {
         return refuse(format!("{option} has no GPU kernel yet; only the CPU runs it"));
     }
@@ -182,21 +171,18 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
 }
 
 fn h100() -> Properties {
-    let clusters = [66, 30, 15, 7];
-    Properties {
-        name: "H100".into(),
-        capability: (9, 0),
-        multiprocessors: 132,
-        shared_bytes: 228 << 10,
-        l2_bytes: 50 << 20,
-        clusters,
-    }
+    Architecture::SM_90.typical()
 }
 
 /// The tilings that an H100's planner chooses among for `problem`, its choice first. Backward has no choice.
 pub fn tilings(problem: &Problem) -> Result<Vec<Tiling>> {
-    let structure = structure(problem, &h100())?;
-    let ranked = if problem.pass == Pass::Forward { forward::ranked(problem, &structure, &h100()) } else { Vec::new() };
+    tilings_on(&h100(), problem)
+}
+
+/// Like [`tilings`], for any device.
+pub fn tilings_on(device: &Properties, problem: &Problem) -> Result<Vec<Tiling>> {
+    let structure = structure(problem, device)?;
+    let ranked = if problem.pass == Pass::Forward { forward::ranked(problem, &structure, device) } else { Vec::new() };
     Ok(ranked.into_iter().map(|(tiling, _)| tiling).collect())
 }
 
@@ -208,5 +194,12 @@ pub fn estimate(problem: &Problem, tiling: Tiling) -> Result<f64> {
 
 /// The PTX of each attention kernel that an H100 would run for `problem`, with `tiling` if one is given. It needs no GPU.
 pub fn ptx(problem: &Problem, tiling: Option<Tiling>) -> Result<Vec<String>> {
-    Ok(Plan::new(problem, &h100(), tiling)?.ptx())
+    ptx_on(&h100(), problem, tiling)
+}
+
+/// Like [`ptx`], for any device.
+pub fn ptx_on(device: &Properties, problem: &Problem, tiling: Option<Tiling>) -> Result<Vec<String>> {
+    let (plan, target) = (Plan::new(problem, device, tiling)?, Target::of(device.capability));
+    let target = target.expect("a device that has a plan has a target");
+    Ok(plan.attention.iter().map(|(kind, _)| kind.generate().kernel.ptx(target)).collect())
 }

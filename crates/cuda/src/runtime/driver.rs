@@ -13,6 +13,7 @@ use rapt_ptx::{Target, WARP, record};
 
 use super::arguments::Encoded;
 use super::{check, device_count, driver_version};
+use crate::Architecture;
 use crate::gpu::device_error;
 
 type Result<T> = std::result::Result<T, DeviceError>;
@@ -72,14 +73,17 @@ fn cluster_attribute(size: u32) -> sys::CUlaunchAttribute {
 }
 
 impl Driver {
-    /// Opens the GPU with this ordinal.
-    pub fn open(ordinal: usize) -> rapt_core::Result<Self> {
+    /// Opens the GPU with this ordinal, which may `pose` as another kind.
+    pub fn open(ordinal: usize, pose: Option<Architecture>) -> rapt_core::Result<Self> {
         let count = device_count()?;
         if ordinal >= count {
             return Err(Error::Device(format!("there is no GPU {ordinal}; the driver sees {count}")));
         }
         let version = driver_version()?;
         let mut driver = Self::retain(ordinal as i32, version >= OLDEST_CUDA_WITH_OVERLAP).map_err(device_error)?;
+        if let Some(pose) = pose {
+            driver.properties = pose.posed_by(driver.properties)?;
+        }
         if version >= OLDEST_CUDA_WITH_CLUSTERS && driver.properties.capability == (9, 0) {
             driver.properties.clusters = driver.count_clusters().map_err(device_error)?;
         }

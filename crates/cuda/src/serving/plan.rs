@@ -11,9 +11,9 @@ use rapt_ptx::WARP;
 use rapt_ptx::device::{Argument, Function, Launch, Stream};
 
 use super::{Kind, Shapes, THREADS, Task, append, merge, runs};
+use crate::Family;
 use crate::Gpu;
 use crate::gpu::device_error;
-use crate::plan::check_capability;
 
 /// The parts that one launch merges, whose addresses and strides have to fit in its 4 KB of arguments.
 const MOST_PARTS: usize = 16;
@@ -109,7 +109,7 @@ impl Serving {
     }
 
     fn empty(gpu: &Gpu) -> Result<Self> {
-        check_capability(gpu.device().properties())?;
+        Family::of(gpu.device().properties())?;
         Ok(Self { gpu: gpu.clone(), steps: Vec::new(), workspace_bytes: 0 })
     }
 
