@@ -32,7 +32,8 @@ pub use options::{Layout, Options};
 pub use problem::{Pass, Problem};
 pub use real::Real;
 pub use score::{
-    Binary, Coordinate, Derivative, Expr, Function, Functions, Kind, Lookup, Place, ScoreOp, ScoreProgram, Term, Unary,
+    Binary, Coordinate, Derivative, Expr, Function, Functions, Kind, Lookup, Place, ScoreOp, ScoreProgram, TANH_SERIES,
+    Term, Unary, saturate,
 };
 pub use sequence::{Align, Capacity, Entry, Integer, Sequences, Span, Storage, Visibility};
 pub use spec::TensorSpec;

@@ -84,7 +84,7 @@ impl Problem {
     /// Whether the softmax takes `q·k` as it is and applies the scale itself, which decides what [`Operand::Stats`]
     /// means. The scale then keeps the order of scores, and −∞.
     pub fn folds_scale(&self) -> bool {
-        self.score.is_identity() && (1e-30..1e30).contains(&self.scale)
+        self.score.only_masks() && (1e-30..1e30).contains(&self.scale)
     }
 
     /// The names of the options in use that go beyond causality, a mask and a bias.

@@ -7,7 +7,7 @@ use pulp::Simd;
 
 use crate::grid::Grid;
 use crate::isa::{Isa, MAX_LANES, Vector, lanes, lanes_mut};
-use crate::score::saturate;
+use rapt_core::saturate;
 
 /// What a row has gathered from the keys so far.
 #[derive(Clone, Copy)]

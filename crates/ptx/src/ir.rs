@@ -72,6 +72,12 @@ pub enum Unary {
     Log2,
     /// `rcp.approx.ftz`
     Recip,
+    /// `sqrt.approx`
+    Sqrt,
+    /// `tanh.approx`
+    Tanh,
+    /// `cvt.rmi`
+    Floor,
     /// `popc`
     CountOnes,
 }
@@ -84,7 +90,7 @@ pub enum Binary {
     Mul,
     /// `mul.hi`
     MulHigh,
-    /// Integers only.
+    /// For floats, `div.full`.
     Div,
     Min,
     Max,
@@ -111,6 +117,10 @@ pub enum Conversion {
     Integer { to: Type, from: Type },
     /// One half of a 32-bit register, as an `f32`.
     Widen { from: Half, high: bool },
+    /// `cvt.rn.f32.s32`
+    IntToFloat,
+    /// `cvt.rzi.s32.f32`, which saturates and makes zero of NaN.
+    FloatToInt,
     /// `cvt.rn.f32.f64`, from a 64-bit register.
     NarrowDouble,
     /// `cvt.f64.f32`, to a 64-bit register.

@@ -163,7 +163,7 @@ operators! {
     Add add Add: u32, i32, u64, i64, f32;
     Sub sub Sub: u32, i32, u64, i64, f32;
     Mul mul Mul: u32, i32, u64, i64, f32;
-    Div div Div: u32, i32;
+    Div div Div: u32, i32, f32;
     BitAnd bitand And: bool, u32, i32;
     BitOr bitor Or: bool, u32, i32;
     BitXor bitxor Xor: bool, u32, i32;
@@ -222,6 +222,16 @@ impl U32 {
 }
 
 impl I32 {
+    /// The magnitude; that of the least number is itself.
+    pub fn abs(self) -> Self {
+        self.unary(Unary::Abs)
+    }
+
+    /// The nearest float.
+    pub fn to_float(self) -> F32 {
+        self.convert(Conversion::IntToFloat)
+    }
+
     /// The same number in 64 bits.
     pub fn widen(self) -> I64 {
         self.convert(Conversion::Integer { to: Type::S64, from: Type::S32 })
@@ -278,6 +288,26 @@ impl F32 {
     /// The base-2 logarithm, approximately.
     pub fn log2(self) -> Self {
         self.unary(Unary::Log2)
+    }
+
+    /// The square root, approximately.
+    pub fn sqrt(self) -> Self {
+        self.unary(Unary::Sqrt)
+    }
+
+    /// The hyperbolic tangent, to eleven bits or more.
+    pub fn tanh(self) -> Self {
+        self.unary(Unary::Tanh)
+    }
+
+    /// The greatest whole number that is no greater.
+    pub fn floor(self) -> Self {
+        self.unary(Unary::Floor)
+    }
+
+    /// The integer toward zero, as `as` gives it.
+    pub fn to_int(self) -> I32 {
+        self.convert(Conversion::FloatToInt)
     }
 
     /// The reciprocal, approximately.

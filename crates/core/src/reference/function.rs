@@ -92,6 +92,7 @@ pub fn unary(function: Unary, x: f64, precision: Precision) -> (f64, Option<f64>
         Unary::Floor => (x.floor(), None),
         Unary::Not => ((x == 0.0).into(), None),
         Unary::ToFloat => (precision.round(x), None),
+        Unary::IntAbs => ((x as i32).wrapping_abs().into(), None),
         Unary::ToInt => ((x as i32).into(), None),
     }
 }

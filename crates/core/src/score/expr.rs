@@ -109,7 +109,7 @@ operators! { bool, bool, |a, b|
 }
 
 macro_rules! ordered {
-    ($($type:ty, $less:ident, $equal:ident, $zero:literal;)+) => {$(
+    ($($type:ty, $less:ident, $equal:ident;)+) => {$(
         impl<'t> Expr<'t, $type> {
             /// `self < other`.
             pub fn lt(self, other: impl Term<'t, Type = $type>) -> Expr<'t, bool> {
@@ -152,15 +152,10 @@ macro_rules! ordered {
             pub fn clamp(self, low: impl Term<'t, Type = $type>, high: impl Term<'t, Type = $type>) -> Self {
                 self.max(low).min(high)
             }
-
-            /// The magnitude.
-            pub fn abs(self) -> Self {
-                self.lt($zero).select(-self, self)
-            }
         }
     )+};
 }
-ordered! { f32, Less, Equal, 0.0_f64; i32, IntLess, IntEqual, 0; }
+ordered! { f32, Less, Equal; i32, IntLess, IntEqual; }
 
 macro_rules! functions {
     ($($(#[$doc:meta])+ $method:ident $function:ident;)+) => {$(
@@ -189,6 +184,11 @@ impl<'t> Expr<'t, f32> {
         floor Floor;
     }
 
+    /// The magnitude.
+    pub fn abs(self) -> Self {
+        self.lt(0.0).select(-self, self)
+    }
+
     /// `1 / (1 + e⁻ˣ)`.
     pub fn sigmoid(self) -> Self {
         (self * 0.5).tanh() * 0.5 + 0.5
@@ -210,6 +210,11 @@ impl<'t> Expr<'t, i32> {
     /// `self <= other`.
     pub fn le(self, other: impl Term<'t, Type = i32>) -> Expr<'t, bool> {
         !self.gt(other)
+    }
+
+    /// The magnitude.
+    pub fn abs(self) -> Self {
+        self.unary(Unary::IntAbs)
     }
 
     /// The remainder that is never negative.

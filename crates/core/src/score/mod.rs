@@ -13,6 +13,28 @@ pub use expr::{Expr, Term};
 pub use op::{Binary, Coordinate, Kind, Lookup, ScoreOp, Unary};
 pub use trace::{Function, Functions, Place};
 
+/// Below this size, where an exponential would cancel, the hyperbolic tangent is its Taylor series: x plus these
+/// multiples of x¹⁷ down to x³.
+pub const TANH_SERIES: (f32, [f32; 8]) = (
+    0.55,
+    [
+        6404582.0 / 10854718875.0,
+        -929569.0 / 638512875.0,
+        21844.0 / 6081075.0,
+        -1382.0 / 155925.0,
+        62.0 / 2835.0,
+        -17.0 / 315.0,
+        2.0 / 15.0,
+        -1.0 / 3.0,
+    ],
+);
+
+/// Rounds a double so that a finite one stays finite: the lowest double must not hide a key.
+#[inline]
+pub fn saturate(x: f64) -> f32 {
+    if x.is_finite() { (x as f32).clamp(f32::MIN, f32::MAX) } else { x as f32 }
+}
+
 /// A flattened score expression, whose value is its last step's. GPUs inline it; CPUs interpret it tile by tile.
 ///
 /// It is pure structure: the numbers in it are the call's [`scalars`](crate::Problem::scalars).
@@ -28,6 +50,16 @@ impl ScoreProgram {
     /// Whether the program leaves the scaled score as it is.
     pub fn is_identity(&self) -> bool {
         self.0 == [ScoreOp::Score]
+    }
+
+    /// Whether it leaves the scaled scores that its masks keep as they are.
+    pub fn only_masks(&self) -> bool {
+        self.0[self.unmasked_step()] == ScoreOp::Score
+    }
+
+    /// The program without its masks.
+    pub fn unmasked(&self) -> Self {
+        self.pruned([self.unmasked_step()]).0
     }
 
     /// The program for the truth of all the call's masks, if it has any. It does not read the score.
@@ -52,6 +84,11 @@ impl ScoreProgram {
             reached.push(is_reached);
         }
         reached
+    }
+
+    fn unmasked_step(&self) -> usize {
+        let last = self.0.len() - 1;
+        if let ScoreOp::Keep { value, .. } = self.0[last] { value } else { last }
     }
 
     /// Only the steps that `results` need, and the new number of each old step among those.

@@ -85,6 +85,7 @@ pub enum Unary {
     Not,
     ToFloat,
     ToInt,
+    IntAbs,
 }
 
 /// `Weigh` is a product that is zero if its first factor is, even where the second is not finite. `IntDiv` rounds

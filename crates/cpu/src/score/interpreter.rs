@@ -2,9 +2,11 @@
 
 use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
 use pulp::Simd;
-use rapt_core::{Binary, Coordinate, Kind, Lookup, Operands, Problem, ScoreOp, ScoreProgram, Unary};
+use rapt_core::{
+    Binary, Coordinate, Kind, Lookup, Operands, Problem, ScoreOp, ScoreProgram, TANH_SERIES, Unary, saturate,
+};
 
-use super::read::{self, Indices, saturate};
+use super::read::{self, Indices};
 use crate::grid::Grid;
 use crate::isa::{Isa, Vector};
 use crate::sequence::Sequence;
@@ -84,7 +86,7 @@ impl<'a> Interpreter<'a> {
         let (Run { sequence, position, first_key, .. }, scalars) = (run, &self.problem.scalars);
         match op {
             ScoreOp::Score => {
-                let scale = saturate(self.problem.scale);
+                let scale = if self.problem.folds_scale() { 1.0 } else { saturate(self.problem.scale) };
                 each(results, [run.products], |[product]: [f32; 1]| product * scale);
             }
             ScoreOp::Gradient => results.copy_from_slice(run.gradients),
@@ -174,6 +176,7 @@ fn unary<I: Isa>(isa: I, function: Unary, input: &[Vector<I>], results: &mut [Ve
         Unary::Floor => of!(x: f32 => x.floor()),
         Unary::Not => of!(x: f32 => truth(x == 0.0)),
         Unary::ToFloat => of!(n: i32 => n as f32),
+        Unary::IntAbs => of!(n: i32 => n.wrapping_abs()),
         Unary::ToInt => of!(x: f32 => x as i32),
         Unary::Tanh => {
             for (result, &x) in results.iter_mut().zip(input) {
@@ -208,30 +211,18 @@ fn binary<V: Pod>(function: Binary, inputs: [&[V]; 2], results: &mut [V]) {
     }
 }
 
-/// Small arguments take the Taylor series, where the exponential's form would cancel.
 #[inline(always)]
 fn tanh<I: Isa>(isa: I, x: Vector<I>) -> Vector<I> {
-    const SMALL: f32 = 0.55;
-    /// Of x¹⁷ down to x³.
-    const SERIES: [f64; 8] = [
-        6404582.0 / 10854718875.0,
-        -929569.0 / 638512875.0,
-        21844.0 / 6081075.0,
-        -1382.0 / 155925.0,
-        62.0 / 2835.0,
-        -17.0 / 315.0,
-        2.0 / 15.0,
-        -1.0 / 3.0,
-    ];
+    let (bound, coefficients) = TANH_SERIES;
     let (simd, one) = (isa.simd(), isa.splat(1.0));
-    let (size, square, mut series) = (simd.abs_f32s(x), simd.mul_f32s(x, x), isa.splat(SERIES[0] as f32));
-    for &coefficient in &SERIES[1..] {
-        series = isa.mul_add(series, square, isa.splat(coefficient as f32));
+    let (size, square, mut series) = (simd.abs_f32s(x), simd.mul_f32s(x, x), isa.splat(coefficients[0]));
+    for &coefficient in &coefficients[1..] {
+        series = isa.mul_add(series, square, isa.splat(coefficient));
     }
     let small = isa.mul_add(simd.mul_f32s(series, square), size, size);
     let decay = exp2(isa, size, isa.splat(-2.0 * std::f32::consts::LOG2_E));
     let large = simd.sub_f32s(one, simd.div_f32s(simd.add_f32s(decay, decay), simd.add_f32s(one, decay)));
-    let magnitude = simd.select_f32s(simd.less_than_f32s(size, isa.splat(SMALL)), small, large);
+    let magnitude = simd.select_f32s(simd.less_than_f32s(size, isa.splat(bound)), small, large);
     simd.or_f32s(magnitude, simd.and_f32s(x, isa.splat(-0.0)))
 }
 

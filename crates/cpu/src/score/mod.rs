@@ -14,7 +14,7 @@ use crate::isa::{Isa, MAX_LANES, Vector, lanes_mut};
 use crate::tensor::Tensor;
 use crate::tile::{Position, Tile};
 pub(crate) use interpreter::{Interpreter, Run};
-pub(crate) use read::{Indices, index_of, saturate};
+pub(crate) use read::{Indices, index_of};
 
 /// What the scores that [`Scorer`] leaves are still to be multiplied by.
 pub(crate) fn pending_scale(problem: &Problem) -> f64 {
@@ -38,7 +38,7 @@ impl<'a> Scorer<'a> {
     pub fn new(problem: &'a Problem, tensors: &'a Operands<Tensor<'a>>) -> Self {
         let interpreter = |program| Interpreter::new(program, problem, tensors);
         Self {
-            score: (!problem.folds_scale()).then(|| interpreter(problem.score.clone())),
+            score: (!problem.folds_scale() || !problem.score.is_identity()).then(|| interpreter(problem.score.clone())),
             mask: problem.score.mask().map(interpreter),
         }
     }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, cast};
 use half::{bf16, f16};
-use rapt_core::DType;
+use rapt_core::{DType, saturate};
 
 use crate::isa::{Isa, Vector};
 use crate::tensor::{Element, Row, Tensor};
@@ -87,10 +87,4 @@ fn load_halves<I: Isa, E: Element>(
         *result = row.floats(isa, key + index * I::LANES);
     }
     row.convert(key + whole * I::LANES, bytemuck::cast_slice_mut(rest), each);
-}
-
-/// The nearest float32, which is finite if `x` is.
-#[inline(always)]
-pub(crate) fn saturate(x: f64) -> f32 {
-    if x.is_finite() { (x as f32).clamp(f32::MIN, f32::MAX) } else { x as f32 }
 }

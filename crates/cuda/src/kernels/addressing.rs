@@ -80,6 +80,11 @@ impl Elements {
         ElementRow { start, stride: self.strides[3] }
     }
 
+    /// The bytes between neighbours along an axis.
+    pub fn stride(&self, axis: usize) -> I64 {
+        self.strides[axis]
+    }
+
     /// The row of a token, counted from the first of `rows`.
     pub fn token(&self, rows: Rows, token: I32) -> ElementRow {
         self.row(rows.entry, rows.head, rows.start + token)
@@ -97,6 +102,11 @@ impl Elements {
 }
 
 impl ElementRow {
+    /// The row of this one element.
+    pub fn only(element: Global) -> Self {
+        Self { start: element, stride: var(0) }
+    }
+
     pub fn at(self, column: I32) -> Global {
         self.start.plus(column.widen() * self.stride)
     }

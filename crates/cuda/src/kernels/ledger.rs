@@ -4,7 +4,7 @@ use rapt_core::{Problem, Span, Storage};
 use rapt_ptx::*;
 
 use super::addressing::Rows;
-use super::lengths::{Extent, Lengths, partition_point};
+use super::lengths::{Lengths, Sight, partition_point};
 use super::schedule::UNIT_ROWS;
 use super::summary::{self, COLUMN_BYTES, Summariser};
 use super::{Call, Structure};
@@ -106,6 +106,7 @@ pub fn generate(structure: &Structure) -> Program<Call> {
         let [batch, slabs] = [|problem: &Problem| problem.batch, slabs]
             .map(|size| parameters.scalar(move |call| size(call.problem()) as i32));
         let counters = [0, 1].map(|index| Global(parameters.scalar(move |call| call.counter(index))));
+        let sight = Sight::declare(parameters, structure);
         let summariser = Summariser::declare(parameters, structure);
         admit_later_grids();
         await_earlier_grids();
@@ -120,8 +121,7 @@ pub fn generate(structure: &Structure) -> Program<Call> {
             let first_row = (slab - numbering.first_slab(sequence, span)) * UNIT_ROWS;
             when(first_row.cast::<u32>().lt(span.len.cast::<u32>()), || {
                 let rows = Rows::of(structure.queries, sequence, head, span);
-                let extent =
-                    Extent { visibility: structure.visibility, queries: span.len, keys: keys.span(sequence).len };
+                let extent = sight.over(span.len, keys.span(sequence).len);
                 let (index, query) = (thread_index() >> 2, first_row + (thread_index() >> 2));
                 let row = summariser.finish(summariser.start(rows, query), summariser.product(rows, query));
                 when((lane() & 3).eq(0), || {

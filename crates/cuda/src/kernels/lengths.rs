@@ -1,6 +1,6 @@
 //! The core's definitions of sequences and visibility, run on the device.
 
-use std::ops::{Add, Mul, Sub};
+use std::ops::{Add, Mul, Range, Sub};
 
 use rapt_core::{Band, Capacity, DType, Entry, Integer, Operand, Operands, Sequences, Span, Storage, Visibility};
 use rapt_ptx::*;
@@ -48,29 +48,68 @@ impl Integer for Int {
     }
 }
 
+/// Which keys a query sees by position, in a sequence of any lengths.
+#[derive(Clone, Copy)]
+pub struct Sight {
+    visibility: Visibility,
+    band: Band<Int>,
+}
+
+impl Sight {
+    pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
+        let mut declare = |is_present: Option<()>, size: fn(Band<i64>) -> Option<i64>| {
+            is_present.map(|()| Int(parameters.scalar(move |call| size(call.problem().band).unwrap_or(0) as i32)))
+        };
+        let band = Band {
+            left: declare(structure.band.left, |band| band.left),
+            right: declare(structure.band.right, |band| band.right),
+            chunk: declare(structure.band.chunk, |band| band.chunk),
+        };
+        Self { visibility: structure.visibility, band }
+    }
+
+    /// Whether a query may miss its sequence's first keys.
+    pub fn has_first_key(self) -> bool {
+        self.band.left.or(self.band.chunk).is_some()
+    }
+
+    pub fn over(self, queries: I32, keys: I32) -> Extent {
+        Extent { sight: self, queries, keys }
+    }
+}
+
 /// A sequence's scores: how many there are each way, and which are visible.
 #[derive(Clone, Copy)]
 pub struct Extent {
-    pub visibility: Visibility,
+    pub sight: Sight,
     pub queries: I32,
     pub keys: I32,
 }
 
 impl Extent {
-    /// One past the last key that `query` sees.
-    pub fn key_end(self, query: I32) -> I32 {
-        self.visibility.key_end(Int(query), Int(self.queries), Int(self.keys)).0
+    /// The keys that `query` sees. Neither end falls as it rises.
+    pub fn keys_of(self, query: I32) -> Range<I32> {
+        let Range { start, end } =
+            self.sight.visibility.keys_of(self.sight.band, Int(query), Int(self.queries), Int(self.keys));
+        start.0..end.0
     }
 
-    /// The first query that sees `key`, or else the number of queries.
+    /// The queries that see `key`; for a key past the end, none, at the number of queries. Neither end falls as it rises.
+    pub fn queries_of(self, key: I32) -> Range<I32> {
+        let Range { start, end } =
+            self.sight.visibility.queries_of(self.sight.band, Int(key), Int(self.queries), Int(self.keys));
+        let [start, end] = [start, end].map(|query| key.lt(self.keys).select(query.0, self.queries));
+        start..end
+    }
+
+    /// One past the last key that `query` sees.
+    pub fn key_end(self, query: I32) -> I32 {
+        self.keys_of(query).end
+    }
+
+    /// The first query that sees `key`.
     pub fn first_query(self, key: I32) -> I32 {
-        let seeing = self.visibility.queries_of(
-            Band::<i32>::default().map(Int::constant),
-            Int(key),
-            Int(self.queries),
-            Int(self.keys),
-        );
-        key.lt(self.keys).select(seeing.start.0, self.queries)
+        self.queries_of(key).start
     }
 
     /// One past the last key that any query of the unit from `first_row` sees.

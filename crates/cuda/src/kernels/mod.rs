@@ -23,7 +23,7 @@ pub mod zero;
 use std::sync::Arc;
 
 use rapt_core::{
-    Addresses, DType, Operand, Operands, Pass, Problem, ScoreProgram, Sequences, Storage, View, Visibility,
+    Addresses, Band, DType, Operand, Operands, Pass, Problem, ScoreProgram, Sequences, Storage, View, Visibility,
 };
 use rapt_ptx::Program;
 use rapt_ptx::ir::Half;
@@ -79,8 +79,12 @@ pub struct Structure {
     pub queries: Sequences,
     pub keys: Sequences,
     pub visibility: Visibility,
-    /// Absent when the softmax can apply the scale itself, and nothing else happens to a score.
+    /// Which limits the band has.
+    pub band: Band<()>,
+    /// What happens to a score, masks aside. Absent when the softmax can apply the scale itself, and that is all.
     pub score: Option<ScoreProgram>,
+    /// The truth of the mask and `mask_mod` together.
+    pub mask: Option<ScoreProgram>,
     pub has_dropout: bool,
     /// Whether the output's rows are contiguous and aligned.
     pub tileable_out: bool,
@@ -94,6 +98,7 @@ impl Structure {
     /// The structure of a problem whose inputs are of type `half`.
     pub fn of(problem: &Problem, half: Half) -> Self {
         let is_forward = problem.pass == Pass::Forward;
+        let has_diagonal = problem.visibility.causal || problem.band != Band::default();
         let is_in_runs = problem.keys.skipped.is_none() && problem.capacity(Operand::K).page.is_multiple_of(8);
         Self {
             half,
@@ -102,8 +107,10 @@ impl Structure {
             v_width: problem.v_width() as u32,
             queries: problem.queries,
             keys: problem.keys,
-            visibility: if problem.visibility.causal { problem.visibility } else { Visibility::default() },
-            score: (!problem.folds_scale()).then(|| problem.score.clone()),
+            visibility: if has_diagonal { problem.visibility } else { Visibility::default() },
+            band: problem.band.map(|_| ()),
+            score: (!problem.folds_scale()).then(|| problem.score.unmasked()),
+            mask: problem.score.mask(),
             has_dropout: problem.dropout.is_some(),
             tileable_out: is_tileable(&problem.views[Operand::Out]),
             paging: problem.keys.paged.then_some(if is_in_runs { Paging::Runs } else { Paging::Rows }),
@@ -117,9 +124,14 @@ impl Structure {
         self.dtypes.get(operand).is_some()
     }
 
+    /// Whether a block's scores go through an expression or a mask.
+    pub fn modifies_scores(&self) -> bool {
+        self.score.is_some() || self.mask.is_some()
+    }
+
     /// Whether any CTA may have a share of an element of this gradient, so that all add to it in memory.
     pub fn is_summed_in_memory(&self, operand: Operand) -> bool {
-        operand == Operand::DBias
+        operand.primal().is_some_and(|primal| primal == Operand::Bias || Operand::TABLES.contains(&primal))
             || matches!(operand, Operand::DK | Operand::DV) && self.keys.storage == Storage::Pooled
     }
 

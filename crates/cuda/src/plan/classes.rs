@@ -88,7 +88,7 @@ impl Family {
         let blocks = self.blocks.iter().filter(|(keys, _)| allowed.contains(keys));
         blocks.flat_map(|&block| self.bufferings(structure, block)).find(|tiling| {
             // A score expression's loads are all in flight at once.
-            let loads = structure.score.as_ref().map_or(0, |_| tiling.block_keys as i32);
+            let loads = i32::from(structure.modifies_scores()) * tiling.block_keys as i32;
             let draws = if structure.has_dropout && tiling.block_keys > 64 { 16 } else { 0 };
             tiling.fits(structure) && tiling.spare_registers(structure) >= self.spare + loads + draws
         })

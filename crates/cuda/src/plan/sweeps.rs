@@ -46,8 +46,8 @@ fn shares(structure: &Structure) -> Vec<[bool; 4]> {
 fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], is_solo: bool) -> Option<Sweep> {
     let Structure { qk_width, v_width, .. } = *structure;
     let [k, v] = [qk_width, v_width].map(|width| width.next_multiple_of(16));
-    let has_assistant = dq && structure.score.is_none() && k.max(v) <= WIDEST_ASSISTED;
-    let has_extra_work = structure.score.is_some() || structure.has_dropout;
+    let has_assistant = dq && !structure.modifies_scores() && k.max(v) <= WIDEST_ASSISTED;
+    let has_extra_work = structure.modifies_scores() || structure.has_dropout;
     let reserved = u32::from(has_extra_work) * EXTRA_WORK_REGISTERS + u32::from(has_assistant) * ASSISTANT_REGISTERS;
     let spare = (REGISTERS - reserved).saturating_sub((u32::from(dk) * k + u32::from(dv) * v) / 2);
     let holds = [k / 4 <= spare, (k + v) / 4 <= spare];

@@ -42,6 +42,10 @@ impl Workspace {
             Operand::DK,
             Operand::DV,
             Operand::DBias,
+            Operand::DTable0,
+            Operand::DTable1,
+            Operand::DTable2,
+            Operand::DTable3,
         ] {
             let Some(view) = problem.views.get(operand).filter(|_| !(operand == Operand::V && structure.v_in_k)) else {
                 continue;

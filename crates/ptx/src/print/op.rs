@@ -30,6 +30,8 @@ fn unary(op: Unary, ty: Type) -> String {
         Unary::Exp2 => "ex2.approx.ftz.f32".into(),
         Unary::Log2 => "lg2.approx.ftz.f32".into(),
         Unary::Recip => "rcp.approx.ftz.f32".into(),
+        Unary::Sqrt | Unary::Tanh => format!("{}.approx.f32", word(op)),
+        Unary::Floor => "cvt.rmi.f32.f32".into(),
         Unary::CountOnes => "popc.b32".into(),
     }
 }
@@ -38,6 +40,7 @@ fn binary(op: Binary, ty: Type) -> String {
     match (op, ty) {
         // Naming the rounding keeps the assembler from fusing, so that equal code gives equal bits.
         (Binary::Add | Binary::Sub | Binary::Mul, Type::F32) => format!("{}.rn.f32", word(op)),
+        (Binary::Div, Type::F32) => "div.full.f32".into(),
         (Binary::Mul, _) => format!("mul.lo.{}", word(ty)),
         (Binary::MulHigh, _) => format!("mul.hi.{}", word(ty)),
         (Binary::And | Binary::Or | Binary::Xor | Binary::Shl, _) => format!("{}.{}", word(op), bits(ty)),
@@ -117,6 +120,8 @@ impl Printer<'_> {
                     Conversion::Widen { from: Half::F16, high } => {
                         format!("{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, {a}; cvt.f32.f16 {dst}, h{}; }}", *high as u8)
                     }
+                    Conversion::IntToFloat => format!("cvt.rn.f32.s32 {dst}, {a};"),
+                    Conversion::FloatToInt => format!("cvt.rzi.s32.f32 {dst}, {a};"),
                     Conversion::WidenDouble => format!("cvt.f64.f32 {dst}, {a};"),
                     Conversion::NarrowDouble => format!("cvt.rn.f32.f64 {dst}, {a};"),
                 }

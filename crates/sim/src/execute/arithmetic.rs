@@ -70,6 +70,9 @@ impl Executor<'_> {
                     Unary::Abs => self.map(dst, a, f32::abs),
                     Unary::Exp2 => self.map(dst, a, |a: f32| flush(a.exp2())),
                     Unary::Log2 => self.map(dst, a, |a: f32| flush(a).log2()),
+                    Unary::Sqrt => self.map(dst, a, f32::sqrt),
+                    Unary::Tanh => self.map(dst, a, f32::tanh),
+                    Unary::Floor => self.map(dst, a, f32::floor),
                     Unary::Recip => self.map(dst, a, |a: f32| flush(flush(a).recip())),
                     _ => Err(fault!(Invalid, "{op:?} does not take {ty:?}")),
                 }
@@ -100,6 +103,7 @@ impl Executor<'_> {
                 Binary::Add => self.zip(dst, a, b, |a: f32, b: f32| a + b),
                 Binary::Sub => self.zip(dst, a, b, |a: f32, b: f32| a - b),
                 Binary::Mul => self.zip(dst, a, b, |a: f32, b: f32| a * b),
+                Binary::Div => self.zip(dst, a, b, |a: f32, b: f32| a / b),
                 Binary::Min => self.zip(dst, a, b, f32::min),
                 Binary::Max => self.zip(dst, a, b, f32::max),
                 _ => Err(fault!(Invalid, "{op:?} does not take {ty:?}")),
@@ -160,6 +164,8 @@ impl Executor<'_> {
             Conversion::Widen { from, high } => {
                 self.map(dst, a, |a: u32| widen(from, (if high { a >> 16 } else { a }) as u16))
             }
+            Conversion::IntToFloat => self.map(dst, a, |a: i32| a as f32),
+            Conversion::FloatToInt => self.map(dst, a, |a: f32| a as i32),
             Conversion::NarrowDouble => self.map(dst, a, |a: u64| f64::from_bits(a) as f32),
             Conversion::WidenDouble => self.map(dst, a, |a: f32| f64::from(a).to_bits()),
         }

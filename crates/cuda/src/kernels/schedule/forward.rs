@@ -1,13 +1,13 @@
 //! The warp that works out a forward CTA's tiles, and describes their units on the board.
 
-use rapt_core::{Span, Storage, Visibility};
+use rapt_core::{Span, Storage};
 use rapt_ptx::*;
 
 use super::packing::{Arrangement, Packer};
 use super::pieces::{Cutter, Piece, SEGMENT_KEYS, quotient_up};
 use super::unit::Fields;
 use super::{Batch, Board, Poster, Tile, UNIT_ROWS, Unit, dense, ragged};
-use crate::kernels::lengths::Extent;
+use crate::kernels::lengths::Sight;
 use crate::kernels::partial::Partials;
 use crate::kernels::{Call, Structure};
 
@@ -55,7 +55,7 @@ enum Splitter {
 pub struct Scheduler {
     order: Order,
     batch: Batch,
-    visibility: Visibility,
+    sight: Sight,
     units: i32,
     block_keys: i32,
     packer: Option<Packer>,
@@ -93,7 +93,7 @@ impl Scheduler {
                 false => Order::Ragged(ragged::Order::declare(parameters, structure, 0)),
             },
             batch: Batch::declare(parameters, structure),
-            visibility: structure.visibility,
+            sight: Sight::declare(parameters, structure),
             units: units as i32,
             block_keys: block_keys as i32,
             packer: (split != Split::Never).then(|| Packer::declare(parameters, structure)),
@@ -188,7 +188,7 @@ impl Scheduler {
         let (slab_rows, member) = (var(UNIT_ROWS) >> packing, pack << packing);
         // A tile may have more places than the stream has units left. Those lie past every row.
         let first_row = index.lt(0).select(queries.room, slab * slab_rows);
-        let extent = Extent { visibility: self.visibility, queries: queries.len, keys: keys.len };
+        let extent = self.sight.over(queries.len, keys.len);
         let end = extent.run_key_end(first_row, slab_rows);
         let [least_end, most_end] = [I32::min, I32::max].map(|extreme| end.reduce_quad(extreme).uniform());
         let (first_key, tile_key_end) = self.keys_of(piece, most_end);

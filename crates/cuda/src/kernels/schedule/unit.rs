@@ -1,10 +1,11 @@
 //! The record through which the scheduler describes a unit.
 
-use rapt_core::{Span, Visibility};
+use rapt_core::Span;
 use rapt_ptx::*;
 
 use super::UNIT_ROWS;
-use crate::kernels::lengths::Extent;
+use crate::kernels::lengths::{Extent, Sight};
+use crate::kernels::scores::{Patch, PatchRows};
 
 /// A unit's record. In shared memory, fields are read where they are needed, so that they hold no register between.
 #[derive(Clone, Copy)]
@@ -145,8 +146,21 @@ impl Unit {
         self.keys().start.lt(0)
     }
 
-    pub fn extent(self, visibility: Visibility) -> Extent {
-        Extent { visibility, queries: self.queries().len, keys: self.keys().len }
+    pub fn extent(self, sight: Sight) -> Extent {
+        sight.over(self.queries().len, self.keys().len)
+    }
+
+    /// The place of the block at `first_key`, in the 16 rows from `warp_row`.
+    pub fn patch(self, sight: Sight, warp_row: I32, first_key: I32) -> Patch {
+        let own = [0, 1].map(|row| warp_row + Accumulator::row_in_warp(row));
+        let rows = match self.is_long {
+            true => PatchRows::Packed {
+                heads: own.map(|row| self.head_of(row)),
+                queries: own.map(|row| self.query_of(row)),
+            },
+            false => PatchRows::Queries { head: self.head(), first: self.query_of(warp_row) },
+        };
+        Patch { sequence: self.sequence(), extent: self.extent(sight), rows, first_column: first_key }
     }
 
     pub fn kv_head(self) -> I32 {

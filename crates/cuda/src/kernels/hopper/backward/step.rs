@@ -6,7 +6,7 @@ use super::Cta;
 use super::tiles::KeyTile;
 use crate::kernels::dropout::{HeadDropout, Seeded};
 use crate::kernels::schedule::UNIT_ROWS;
-use crate::kernels::scores::Transposed;
+use crate::kernels::scores::{Patch, PatchRows};
 use crate::kernels::summary::Summary;
 
 pub(super) const QUERIES: u32 = UNIT_ROWS as u32;
@@ -45,15 +45,15 @@ impl Consumer<'_> {
         let (cta, half, tile) = (self.cta, self.cta.structure.half, progress.tile);
         let place = || {
             let (step, first_key) = (tile.step(index), tile.first_key() + self.warp_row);
-            Transposed { sequence: tile.sequence(), head: step.head, first_key, first_query: step.first_query }
+            let rows = PatchRows::Keys { head: step.head, first: first_key };
+            Patch { sequence: tile.sequence(), extent: tile.extent(), rows, first_column: step.first_query }
         };
         let unit = self.units.wait();
         let q = cta.shapes.q.at(unit.data());
         let dout = q.followed_by(cta.shapes.dout);
         let mut keeps = self.dropout.zip(progress.dropout.as_ref()).map(|(seeded, dropout)| {
-            rarely(cta.scheduler.group().gt(1), || dropout.set(&seeded.of_head(tile.sequence(), place().head)));
-            let Transposed { first_key, first_query, .. } = place();
-            dropout.keeps_transposed(first_key, first_query)
+            rarely(cta.scheduler.group().gt(1), || dropout.set(&seeded.of_head(tile.sequence(), place().head(0))));
+            dropout.keeps_transposed(tile.first_key() + self.warp_row, place().first_column)
         });
 
         let s = multiply_transposed(half, progress.k, q, queries);
@@ -63,7 +63,7 @@ impl Consumer<'_> {
             .map_or_else(|| Summary::nth(cta.summaries, unit.index), |first| Summary::nth(first.0, index));
         let start_dp = || progress.v.map(|v| multiply_transposed(half, v, dout, queries));
         // A score expression's loads need the registers first, and so do dropout's draws beside wide sums.
-        let is_early = cta.structure.score.is_none() && (self.dropout.is_none() || cta.sweep.has_assistant);
+        let is_early = !cta.structure.modifies_scores() && (self.dropout.is_none() || cta.sweep.has_assistant);
         let early = is_early.then(|| (Some(summary.offsets(queries)), summary.has_references(), start_dp()));
         let s = s.wait();
         self.modify(&s, tile, place, index, progress.plain_steps);
@@ -103,10 +103,10 @@ impl Consumer<'_> {
     }
 
     /// Applies the score expression to the `index`th step's products, and hides those that position hides.
-    fn modify(&self, s: &Accumulator, tile: KeyTile, place: impl Fn() -> Transposed, index: I32, plain_steps: I32) {
+    fn modify(&self, s: &Accumulator, tile: KeyTile, place: impl Fn() -> Patch, index: I32, plain_steps: I32) {
         let cta = self.cta;
-        if cta.structure.score.is_none() {
-            return when(index.ge(plain_steps), || place().hide(s, tile.extent(), false));
+        if !cta.structure.modifies_scores() {
+            return when(index.ge(plain_steps), || place().hide_early_queries(s));
         }
         // Queries past the end have no weight, unless the expression makes NaN of them.
         let is_boundary =
@@ -114,10 +114,10 @@ impl Consumer<'_> {
         let is_boundary = is_boundary.any_in_warp();
         // There are registers for half of the expression's loads at a time.
         for (first, part) in (0..).step_by(QUERIES as usize / 2).zip(s.split(QUERIES / 2)) {
-            let place = place();
-            let place = Transposed { first_query: place.first_query + first, ..place };
-            cta.scores.evaluate_transposed(&part, place);
-            when(is_boundary, || place.hide(&part, tile.extent(), true));
+            let block = cta.scores.block(place().shifted(first), QUERIES / 2);
+            block.modify(&part);
+            block.mask(&part);
+            when(is_boundary, || block.patch.hide(&part));
         }
     }
 

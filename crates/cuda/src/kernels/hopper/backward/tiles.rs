@@ -4,13 +4,13 @@
 //! from the last rows upwards, query heads side by side. All therefore meet the units in the same order, and the tile
 //! that starts first stays ahead.
 
-use rapt_core::{Sequences, Span, Visibility};
+use rapt_core::{Sequences, Span};
 use rapt_ptx::*;
 
 use super::{Sweep, order};
 use crate::kernels::addressing::Rows;
 use crate::kernels::ledger::Numbering;
-use crate::kernels::lengths::Extent;
+use crate::kernels::lengths::{Extent, Sight};
 use crate::kernels::schedule::{Batch, Board, Tile, UNIT_ROWS, ragged, slabs};
 use crate::kernels::{Call, Structure};
 
@@ -33,7 +33,7 @@ pub struct Scheduler {
     /// All the keys that a tile has room for, or only the first consumer's.
     tile_keys: Divisor,
     batch: Batch,
-    visibility: Visibility,
+    sight: Sight,
     board: Board,
 }
 
@@ -71,7 +71,7 @@ impl Scheduler {
             kv_heads: parameters.divisor(|call| call.problem().kv_heads() as i32),
             tile_keys: parameters.divisor(move |call| call.grid(index).tile_keys),
             batch: Batch::declare(parameters, structure),
-            visibility: structure.visibility,
+            sight: Sight::declare(parameters, structure),
             board: Board::new(shared, RECORDS, RECORD_BYTES, readers),
         }
     }
@@ -135,7 +135,7 @@ impl Scheduler {
         let key_end = (first_key + self.tile_keys.value).min(keys.len);
         let (is_next, inset) = ((lane() & 2).gt(0), (lane() & 4).eq(0).select(0, UNIT_ROWS - 1));
         let key = is_next.select(key_end, first_key + (lane() & 1) * UNIT_ROWS + inset);
-        let first_query = Extent { visibility: self.visibility, queries: queries.len, keys: keys.len }.first_query(key);
+        let first_query = self.sight.over(queries.len, keys.len).first_query(key);
         let is_seen = first_query.lt(queries.len) & (is_next | key.lt(key_end));
         let seen_slabs = is_seen.select(slabs - ((first_query + inset) >> UNIT_ROWS.ilog2() as i32), 0);
         when(lane().lt(8), || record.plus(lane() * 4).store_all(&[seen_slabs * group]));
@@ -201,7 +201,7 @@ impl KeyTile<'_> {
     }
 
     pub fn extent(self) -> Extent {
-        Extent { visibility: self.scheduler.visibility, queries: self.word(9), keys: self.word(11) }
+        self.scheduler.sight.over(self.word(9), self.word(11))
     }
 
     pub fn step(self, index: I32) -> Step {

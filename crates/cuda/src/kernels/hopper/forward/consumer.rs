@@ -7,10 +7,10 @@ use rapt_ptx::*;
 use super::Cta;
 use super::blocks::Blocks;
 use super::relay::{Follower, Leader};
+use super::scoring::WarpScores;
 use crate::kernels::dropout::{HeadDropout, Seeded};
 use crate::kernels::hopper::seat;
 use crate::kernels::schedule::{Split, Unit};
-use crate::kernels::scores::WarpScores;
 use crate::kernels::softmax::{Softmax, Totals};
 
 /// A computing warp's share of every tile.
@@ -62,6 +62,7 @@ struct Consumer<'a> {
 struct Progress<'a> {
     q: SharedTile<'a>,
     scores: WarpScores<'a>,
+    shared_end: I32,
     softmax: Softmax,
     dropout: Option<HeadDropout>,
     /// The warp's first query.
@@ -142,21 +143,31 @@ impl Consumer<'_> {
     /// Leaves the output for these keys, not yet normalised, in `out`.
     fn attend(&self, unit: Unit, Range { start, end: key_end }: Range<I32>, out: &mut Accumulator) -> Totals {
         let (cta, block_keys) = (self.cta, self.cta.tiling.block_keys);
-        let fetched = cta.scores.fetch(unit, self.seat.first_row, start, block_keys);
+        let scores = WarpScores::new(&cta.scores, unit, self.seat.first_row);
+        let block = scores.fetch(start, block_keys);
         let (queries, k) = (self.q.wait(), self.k.wait());
         let q = cta.q.shape.at(queries.data());
         let s = self.multiply_keys(q, &k, block_keys);
-        let scores = cta.scores.of_warp(unit, self.seat.first_row);
+        let shared_end = scores.shared_end();
         let common_end = unit.common_key_end().uniform() - cta.tiling.narrow_keys as i32;
         let s = s.wait();
         self.release_keys(k);
-        scores.modify(&s, start, &fetched);
+        scores.modify(&s, &block, shared_end);
         let p = Fragments::undefined(block_keys);
         let softmax = Softmax::start(cta.structure.half, cta.scores.remaining_scale, &s, &p);
         let dropout = self.dropout.map(|dropout| dropout.of_head(unit.sequence(), unit.head()));
         let first_query = unit.first_row() + self.seat.first_row;
-        let mut progress =
-            Progress { q, scores, softmax, dropout, first_query, out: out.clone(), started: var(false), common_end };
+        let mut progress = Progress {
+            q,
+            scores,
+            shared_end,
+            softmax,
+            dropout,
+            first_query,
+            out: out.clone(),
+            started: var(false),
+            common_end,
+        };
         progress.drop_weights(&p, start);
         self.leader.iter().for_each(|leader| leader.send_block([var(1.0); 2], &p));
 
@@ -217,11 +228,11 @@ impl Consumer<'_> {
             turn.pass();
         }
         started.set(true);
-        let fetched = progress.scores.fetch(first_key, next.columns());
+        let block = progress.scores.fetch(first_key, next.columns());
 
         let s = s.wait();
         self.release_keys(k);
-        progress.scores.modify(&s, first_key, &fetched);
+        progress.scores.modify(&s, &block, progress.shared_end);
         if self.cta.tiling.overlap {
             let spare = Fragments::undefined(next.columns());
             let (moved, factors) = (var(false), [Reg::undefined(), Reg::undefined()]);
@@ -249,10 +260,10 @@ impl Consumer<'_> {
         progress.started.set(true);
         let k = self.k.wait();
         let s = self.multiply_keys(progress.q, &k, next.columns());
-        let fetched = progress.scores.fetch(first_key, next.columns());
+        let block = progress.scores.fetch(first_key, next.columns());
         let s = s.wait();
         self.release_keys(k);
-        progress.scores.modify(&s, first_key, &fetched);
+        progress.scores.modify(&s, &block, progress.shared_end);
         let factors = [var(1.0), var(1.0)];
         progress.softmax.step(&s, next, |found| {
             out.scale_rows(found);

@@ -6,6 +6,7 @@ mod exchange;
 mod output;
 mod queries;
 mod relay;
+mod scoring;
 mod segments;
 mod tiling;
 
