@@ -57,6 +57,8 @@ macro_rules! suite {
             faults::rows_keep_their_bits,
             faults::repeated_runs_give_the_same_bits,
             random::every_option_in_training,
+            variants::every_variant_with_every_option,
+            variants::every_variant_in_training,
             training::gradients_of_one_tile,
             training::gradients_of_several_tiles,
             training::short_sequences_take_one_launch,
@@ -121,8 +123,7 @@ mod cpu {
     );
     suite!(#[cfg(test)] Cpu: faults::more_entries_than_a_grid_axis_holds, training::gradients_of_very_many_entries);
     tests!(#[cfg(test)] Cpu:
-        variants::every_variant_with_every_option,
-        variants::every_variant_in_training,
+
         variants::hidden_blocks_are_skipped,
         variants::sinks_of_any_size,
         variants::windowed_rows_have_the_same_bits_in_any_call,

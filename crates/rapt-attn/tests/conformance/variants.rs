@@ -34,8 +34,8 @@ const VARIANTS: [(&str, TurnOn); 7] = [
 ];
 
 /// Whether the target has kernels for an option. Its random cases then draw that, and it is no longer to be refused.
-fn has(target: Target, _option: &str) -> bool {
-    target == Target::Cpu
+fn has(target: Target, option: &str) -> bool {
+    target == Target::Cpu || !["window", "chunk", "sinks"].contains(&option)
 }
 
 /// Turns on about a third of the variants that the target has.

@@ -116,7 +116,8 @@ impl<'a> Cta<'a> {
                 all_warps + 1 + Sweep::CONSUMERS,
             ),
             scores: Scores::declare(parameters, structure),
-            dbias: sweep.dbias.then(|| Captured::declare(parameters, structure, Operand::DBias)),
+            dbias: (sweep.dbias && structure.has(Operand::DBias))
+                .then(|| Captured::declare(parameters, structure, Operand::DBias)),
             dropout: Dropout::declare(parameters, structure),
             gain: dropout::declare_gain(parameters),
             structure,

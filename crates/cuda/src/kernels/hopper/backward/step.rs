@@ -6,7 +6,7 @@ use super::Cta;
 use super::tiles::KeyTile;
 use crate::kernels::dropout::{HeadDropout, Seeded};
 use crate::kernels::schedule::UNIT_ROWS;
-use crate::kernels::scores::{Patch, PatchRows};
+use crate::kernels::scores::{Patch, PatchRows, Slopes};
 use crate::kernels::summary::Summary;
 
 pub(super) const QUERIES: u32 = UNIT_ROWS as u32;
@@ -66,7 +66,8 @@ impl Consumer<'_> {
         let is_early = !cta.structure.modifies_scores() && (self.dropout.is_none() || cta.sweep.has_assistant);
         let early = is_early.then(|| (Some(summary.offsets(queries)), summary.has_references(), start_dp()));
         let s = s.wait();
-        self.modify(&s, tile, place, index, progress.plain_steps);
+        let products = cta.structure.modifies_scores().then(|| s.map(|product, _, _| var(product)));
+        let slopes = self.modify(&s, tile, place, index, progress.plain_steps);
         let (offsets, has_references, dp) = early.unwrap_or_else(|| (None, var(true), None));
         rarely(has_references, || {
             let references = summary.references(queries);
@@ -88,7 +89,15 @@ impl Consumer<'_> {
                 None => weights.get(row, index) * (dp - deltas[index]),
                 Some(kept) => kept.get(row, index).mul_add(dp, -(weights.get(row, index) * deltas[index])),
             });
-            cta.dbias.iter().for_each(|dbias| dbias.add(&ds.map(|ds, _, _| ds * cta.gain), place()));
+            if let Some(products) = &products {
+                let (block, gradients) = (cta.scores.block(place(), queries), ds.map(|ds, _, _| ds * cta.gain));
+                cta.dbias.iter().for_each(|dbias| dbias.add(&block.bias_gradients(products, &gradients), block.patch));
+                cta.sweep.dbias.then(|| block.add_table_gradients(products, &gradients));
+                ds.split(QUERIES / 2).zip(&slopes).for_each(|(part, slopes)| {
+                    let scaled = slopes.apply(&part);
+                    part.update(|_, row, index| scaled.get(row, index));
+                });
+            }
             ds.round(half)
         });
         slot.iter().zip(&ds).for_each(|(slot, ds)| self.write(slot, ds));
@@ -103,22 +112,33 @@ impl Consumer<'_> {
     }
 
     /// Applies the score expression to the `index`th step's products, and hides those that position hides.
-    fn modify(&self, s: &Accumulator, tile: KeyTile, place: impl Fn() -> Patch, index: I32, plain_steps: I32) {
+    fn modify(
+        &self,
+        s: &Accumulator,
+        tile: KeyTile,
+        place: impl Fn() -> Patch,
+        index: I32,
+        plain_steps: I32,
+    ) -> Vec<Slopes> {
         let cta = self.cta;
         if !cta.structure.modifies_scores() {
-            return when(index.ge(plain_steps), || place().hide_early_queries(s));
+            when(index.ge(plain_steps), || place().hide_early_queries(s));
+            return Vec::new();
         }
         // Queries past the end have no weight, unless the expression makes NaN of them.
         let is_boundary =
             index.ge(tile.plain_steps_of(self.warp_row >> UNIT_ROWS.ilog2() as i32)) | index.lt(cta.scheduler.group());
         let is_boundary = is_boundary.any_in_warp();
         // There are registers for half of the expression's loads at a time.
-        for (first, part) in (0..).step_by(QUERIES as usize / 2).zip(s.split(QUERIES / 2)) {
+        let parts = (0..).step_by(QUERIES as usize / 2).zip(s.split(QUERIES / 2));
+        let modify = |(first, part): (i32, Accumulator)| {
             let block = cta.scores.block(place().shifted(first), QUERIES / 2);
-            block.modify(&part);
+            let slopes = block.modify_with_slopes(&part);
             block.mask(&part);
             when(is_boundary, || block.patch.hide(&part));
-        }
+            slopes
+        };
+        parts.map(modify).collect()
     }
 
     /// Goes through a step whose queries see none of the warpgroup's keys.
