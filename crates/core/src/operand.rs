@@ -93,6 +93,14 @@ operands! {
     Table2 = "table2",
     /// A fourth.
     Table3 = "table3",
+    /// A fifth.
+    Table4 = "table4",
+    /// A sixth.
+    Table5 = "table5",
+    /// A seventh.
+    Table6 = "table6",
+    /// An eighth.
+    Table7 = "table7",
     /// The gradient with respect to table 0.
     DTable0 = "dtable0",
     /// The gradient with respect to table 1.
@@ -101,6 +109,14 @@ operands! {
     DTable2 = "dtable2",
     /// The gradient with respect to table 3.
     DTable3 = "dtable3",
+    /// The gradient with respect to table 4.
+    DTable4 = "dtable4",
+    /// The gradient with respect to table 5.
+    DTable5 = "dtable5",
+    /// The gradient with respect to table 6.
+    DTable6 = "dtable6",
+    /// The gradient with respect to table 7.
+    DTable7 = "dtable7",
     /// Keys to append to k.
     KNew = "k_new",
     /// Values to append to v.
@@ -117,7 +133,16 @@ operands! {
 
 impl Operand {
     /// The tensors that functions may read.
-    pub const TABLES: [Self; 4] = [Self::Table0, Self::Table1, Self::Table2, Self::Table3];
+    pub const TABLES: [Self; 8] = [
+        Self::Table0,
+        Self::Table1,
+        Self::Table2,
+        Self::Table3,
+        Self::Table4,
+        Self::Table5,
+        Self::Table6,
+        Self::Table7,
+    ];
 
     /// The gradient with respect to this operand, if there can be one.
     pub fn gradient(self) -> Option<Self> {
@@ -143,6 +168,10 @@ impl Operand {
             Self::DTable1 => Some(Self::Table1),
             Self::DTable2 => Some(Self::Table2),
             Self::DTable3 => Some(Self::Table3),
+            Self::DTable4 => Some(Self::Table4),
+            Self::DTable5 => Some(Self::Table5),
+            Self::DTable6 => Some(Self::Table6),
+            Self::DTable7 => Some(Self::Table7),
             _ => None,
         }
     }

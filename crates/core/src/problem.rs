@@ -27,7 +27,9 @@ impl Pass {
         use Operand::*;
         match self {
             Self::Forward => &[Out, Lse, Stats, Status],
-            Self::Backward => &[DQ, DK, DV, DBias, DSinks, DTable0, DTable1, DTable2, DTable3],
+            Self::Backward => {
+                &[DQ, DK, DV, DBias, DSinks, DTable0, DTable1, DTable2, DTable3, DTable4, DTable5, DTable6, DTable7]
+            }
         }
     }
 }

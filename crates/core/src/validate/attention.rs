@@ -93,12 +93,12 @@ impl Call<'_> {
                 Q => (&[F16, BF16, F32], "float16, bfloat16 or float32"),
                 K | V | Qv => (&[input], "the same as q's"),
                 Out | DOut | DQ | DK | DV => (&[input, F32], "float32 or the same as q's"),
-                DBias | DSinks | DTable0 | DTable1 | DTable2 | DTable3 => {
+                DBias | DSinks | DTable0 | DTable1 | DTable2 | DTable3 | DTable4 | DTable5 | DTable6 | DTable7 => {
                     self.check_gradient_dtype(operand)?;
                     continue;
                 }
                 // What reads a table decides its type.
-                Table0 | Table1 | Table2 | Table3 => continue,
+                Table0 | Table1 | Table2 | Table3 | Table4 | Table5 | Table6 | Table7 => continue,
                 AlibiSlopes | Sinks => (&[F16, BF16, F32, F64], "a float type"),
                 Lse | Stats | DLse => (&[F32], "float32"),
                 Seed | Status => (&[I64], "int64"),

@@ -48,7 +48,7 @@ impl Call<'_> {
     }
 
     fn check_lookup(&self, name: &str, Lookup { table, kind, index }: Lookup) -> Result<()> {
-        ensure!(Operand::TABLES.contains(&table), "{name} reads {table}, but may read only table0 to table3");
+        ensure!(Operand::TABLES.contains(&table), "{name} reads {table}, but may read only table0 to table7");
         ensure!(self.given(table).is_some(), "{table} is missing; {name} reads it");
         let (accepted, wording): (&[DType], _) = match kind {
             Kind::Float => (&[F16, BF16, F32, F64], "a float type"),

@@ -46,6 +46,10 @@ impl Workspace {
             Operand::DTable1,
             Operand::DTable2,
             Operand::DTable3,
+            Operand::DTable4,
+            Operand::DTable5,
+            Operand::DTable6,
+            Operand::DTable7,
         ] {
             let Some(view) = problem.views.get(operand).filter(|_| !(operand == Operand::V && structure.v_in_k)) else {
                 continue;

@@ -357,7 +357,7 @@ fn bad_variants() {
     ];
     cases.iter().for_each(|(changes, expected)| assert_refused(plan_with(reads_integers.clone(), changes), expected));
     let reads_q = plain().score_mod(|_, at| at.float(Q, [at.key]));
-    assert_refused(plan_with(reads_q, &[]), "score_mod reads q, but may read only table0 to table3");
+    assert_refused(plan_with(reads_q, &[]), "score_mod reads q, but may read only table0 to table7");
     let long = plain().score_mod(|score, _| (0..256).fold(score, |x, _| x.tanh()));
     assert_refused(plan_with(long, &[]), "score_mod takes 257 steps, but may take at most 256");
 }
