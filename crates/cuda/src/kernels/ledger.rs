@@ -1,4 +1,5 @@
-//! Backward's scratch. It has an entry for each unit: its summary, two counters, and room to sum its dQ.
+//! Backward's scratch. It has an entry for each unit: its summary, two counters, its shares of its sink's gradient,
+//! and room to sum its dQ.
 
 use rapt_core::{Problem, Span, Storage};
 use rapt_ptx::*;
@@ -6,6 +7,7 @@ use rapt_ptx::*;
 use super::addressing::Rows;
 use super::lengths::{Lengths, Sight, partition_point};
 use super::schedule::UNIT_ROWS;
+use super::sink_gradient::{self, SinkGradient};
 use super::summary::{self, COLUMN_BYTES, Summariser};
 use super::{Call, Structure};
 
@@ -91,6 +93,10 @@ impl Entry {
         self.0.plus(i64::from(summary::BYTES))
     }
 
+    pub fn sink_shares(self) -> Global {
+        self.counter().plus(16)
+    }
+
     /// Where the sums of the columns from `first` on start.
     pub fn sums(self, first: u32) -> Global {
         self.0.plus(HEAD_BYTES as i64 + i64::from(first * COLUMN_BYTES))
@@ -100,17 +106,18 @@ impl Entry {
 /// The kernel that opens the ledger. Each CTA fills in one entry, four threads to a row, and the first also clears the
 /// tile counters.
 pub fn generate(structure: &Structure) -> Program<Call> {
-    record("rapt_summarise", 4 * UNIT_ROWS as u32, 1, |parameters, _| {
+    record("rapt_summarise", sink_gradient::SHARES * WARP, 1, |parameters, _| {
         let (ledger, numbering) = (Ledger::declare(parameters), Numbering::declare(parameters, structure));
         let (queries, keys) = (Lengths::of_queries(parameters, structure), Lengths::of_keys(parameters, structure));
         let [batch, slabs] = [|problem: &Problem| problem.batch, slabs]
             .map(|size| parameters.scalar(move |call| size(call.problem()) as i32));
         let counters = [0, 1].map(|index| Global(parameters.scalar(move |call| call.counter(index))));
         let sight = Sight::declare(parameters, structure);
-        let summariser = Summariser::declare(parameters, structure);
+        let (summariser, sinks) =
+            (Summariser::declare(parameters, structure), SinkGradient::declare(parameters, structure));
         admit_later_grids();
         await_earlier_grids();
-        when((cta_index() | thread_index()).eq(0), || {
+        when((cta_index() | thread_index()).eq(0) & counters[0].0.gt(0), || {
             counters.into_iter().for_each(|counter| counter.store(var(0i32)))
         });
 
@@ -119,17 +126,26 @@ pub fn generate(structure: &Structure) -> Program<Call> {
             let sequence = numbering.sequence_at(slab, &queries, batch);
             let span = queries.span(sequence);
             let first_row = (slab - numbering.first_slab(sequence, span)) * UNIT_ROWS;
+            let sink_term = var(0.0);
             when(first_row.cast::<u32>().lt(span.len.cast::<u32>()), || {
                 let rows = Rows::of(structure.queries, sequence, head, span);
                 let extent = sight.over(span.len, keys.span(sequence).len);
                 let (index, query) = (thread_index() >> 2, first_row + (thread_index() >> 2));
-                let row = summariser.finish(summariser.start(rows, query), summariser.product(rows, query));
+                let (statistics, product) = (summariser.statistics(rows, query), summariser.product(rows, query));
+                sinks.iter().for_each(|sinks| sink_term.set(sinks.term(head, statistics, product)));
+                let row = summariser.finish(statistics.start(), product);
                 when((lane() & 3).eq(0), || {
                     row.store(index, |offset, value| entry.summary().plus(offset.widen()).store(value))
                 });
-                rarely(extent.unit_key_end(first_row).eq(0), || summariser.clear_dq(rows, query, 4));
+                rarely(extent.unit_key_end(first_row).le(extent.keys_of(first_row).start), || {
+                    summariser.clear_dq(rows, query, 4)
+                });
                 when(thread_index().eq(0), || entry.counter().store_all(&[var(0i32); 2]));
             });
+            if sinks.is_some() {
+                let share = (lane() & 3).eq(0).select(sink_term, 0.0).reduce_warp(|a, b| a + b);
+                when(lane().eq(0), || entry.sink_shares().plus((thread_index() >> 3).widen()).store(share));
+            }
         });
     })
 }

@@ -16,6 +16,7 @@ pub mod repack;
 mod results;
 pub mod schedule;
 mod scores;
+mod sink_gradient;
 mod softmax;
 mod summary;
 pub mod zero;
@@ -48,6 +49,8 @@ pub enum Kind {
     Zero(Structure),
     /// Prepares the ledger for the backward pass.
     Summary(Structure),
+    /// Adds up the gradient of the sinks, from the ledger.
+    SinkGradient(Structure),
     /// One of the backward pass's sweeps, and its index among them.
     Backward(Structure, backward::Sweep, usize),
 }
@@ -62,6 +65,7 @@ impl Kind {
             Self::Combine(structure, units) => combine::generate(structure, *units),
             Self::Zero(structure) => zero::generate(structure),
             Self::Summary(structure) => ledger::generate(structure),
+            Self::SinkGradient(structure) => sink_gradient::generate(structure),
             Self::Backward(structure, sweep, index) => backward::generate(structure, *sweep, *index),
         }
     }

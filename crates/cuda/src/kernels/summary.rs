@@ -8,6 +8,7 @@ use rapt_ptx::*;
 
 use super::addressing::{ElementRow, Elements, Rows};
 use super::schedule::UNIT_ROWS;
+use super::scores::remaining_scale;
 use super::softmax::Scale;
 use super::{Call, Structure, dropout, zero};
 
@@ -96,6 +97,30 @@ impl Row {
     }
 }
 
+/// What forward saved of a row, and the gradient of its LSE.
+#[derive(Clone, Copy)]
+pub struct Statistics {
+    pub reference: F32,
+    /// What scores are multiplied by, once the reference is subtracted.
+    pub scale: Scale,
+    pub log_sum: F32,
+    pub dlse: F32,
+    /// Whether the row lies past the end, so that all these are another's.
+    pub is_absent: Pred,
+}
+
+impl Statistics {
+    /// The row's fields, but for `dO·O`.
+    pub fn start(self) -> Row {
+        let offset = self.log_sum * -LOG2_E;
+        let folded = (-self.reference).mul_add(self.scale.binary, offset);
+        let is_blank = self.is_absent | self.log_sum.eq(f32::NEG_INFINITY);
+        let is_moderate = folded.abs().le(MODERATE_OFFSET);
+        let offset = is_blank.select(f32::NEG_INFINITY, is_moderate.select(folded, offset));
+        Row([(is_blank | is_moderate).select(0.0, self.reference), offset, -self.dlse])
+    }
+}
+
 pub struct Summariser<'a> {
     structure: &'a Structure,
     tensors: Operands<Elements>,
@@ -110,26 +135,18 @@ impl<'a> Summariser<'a> {
         Self {
             structure,
             tensors: operands.into_iter().filter_map(given).collect(),
-            scale: Scale::declare(parameters, |call| call.problem().scale),
+            scale: remaining_scale(parameters, structure),
             gain: structure.has_dropout.then(|| dropout::declare_gain(parameters)),
         }
     }
 
-    /// The fields of a query, which may lie past the end of `rows`, but for `dO·O`. It takes no branch, so that other
-    /// loads can be in flight with its own.
-    pub fn start(&self, rows: Rows, query: I32) -> Row {
+    /// Those of a query, which may lie past the end of `rows`. It takes no branch, so that other loads can be in
+    /// flight with its own.
+    pub fn statistics(&self, rows: Rows, query: I32) -> Statistics {
         let row = self.row(rows, query);
-        let (reference, log_sum) = statistics(self.structure, &row);
-        let offset = log_sum * -LOG2_E;
-        if self.structure.score.is_none() {
-            let folded = (-reference).mul_add(self.scale.binary, offset);
-            let is_moderate = folded.abs().le(MODERATE_OFFSET);
-            offset.set(is_moderate.select(folded, offset));
-            reference.set(is_moderate.select(0.0, reference));
-        }
-        let delta = row.get(Operand::DLse).map_or(var(0.0), |dlse| -dlse.start.load::<f32>());
-        let is_blank = query.ge(rows.count) | log_sum.eq(f32::NEG_INFINITY);
-        Row([is_blank.select(0.0, reference), is_blank.select(f32::NEG_INFINITY, offset), delta])
+        let (reference, log_sum) = saved(self.structure, &row);
+        let dlse = row.get(Operand::DLse).map_or(var(0.0), |dlse| dlse.start.load());
+        Statistics { reference, scale: self.scale, log_sum, dlse, is_absent: query.ge(rows.count) }
     }
 
     /// Completes a row with its `dO·O`.
@@ -162,7 +179,7 @@ pub fn add_products(half: Half, [out, dout]: [[U32; 4]; 2], sum: F32) -> F32 {
 }
 
 /// A row's reference and log-sum.
-fn statistics(structure: &Structure, row: &Operands<ElementRow>) -> (F32, F32) {
+fn saved(structure: &Structure, row: &Operands<ElementRow>) -> (F32, F32) {
     if let Some(stats) = row.get(Operand::Stats) {
         return (stats.start.load(), stats.at(var(1)).load());
     }

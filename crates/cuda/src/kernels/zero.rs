@@ -12,7 +12,11 @@ const WARPS: u32 = 16;
 
 /// The gradients that need it.
 pub fn gradients(structure: &Structure) -> impl Iterator<Item = Operand> {
-    let wanted = Pass::Backward.outputs().iter().copied().filter(|&operand| structure.has(operand));
+    let wanted = Pass::Backward
+        .outputs()
+        .iter()
+        .copied()
+        .filter(|&operand| structure.has(operand) && operand != Operand::DSinks);
     wanted.filter(|&operand| !sequences(structure, operand).is_some_and(|sequences| sequences.is_dense()))
 }
 

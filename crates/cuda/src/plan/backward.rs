@@ -35,18 +35,23 @@ pub fn preludes(plan: &Plan) -> Vec<(Kind, u32)> {
     let Plan { problem, structure, .. } = plan;
     let zero = zero::gradients(structure).next().map(|_| (Kind::Zero(structure.clone()), 4 * plan.multiprocessors));
     let units = (ledger::slabs(problem) * problem.heads()).max(1) as u32;
-    let summary =
-        sweeps(&plan.attention).any(|(sweep, _)| !sweep.is_solo).then(|| (Kind::Summary(structure.clone()), units));
-    zero.into_iter().chain(summary).collect()
+    let has_sinks = structure.has(Operand::DSinks) && problem.heads() > 0;
+    let needs_summary = has_sinks || sweeps(&plan.attention).any(|(sweep, _)| !sweep.is_solo);
+    let summary = needs_summary.then(|| (Kind::Summary(structure.clone()), units));
+    let sinks = has_sinks.then(|| (Kind::SinkGradient(structure.clone()), problem.heads() as u32));
+    zero.into_iter().chain(summary).chain(sinks).collect()
 }
 
 /// The size of each of the ledger's entries, and their number.
 pub fn ledger(problem: &Problem, attention: &[(Kind, Grid)]) -> [usize; 2] {
-    let Some((sweep, grid)) = sweeps(attention).next() else { return [0; 2] };
+    let every_unit = ledger::slabs(problem) * problem.heads();
+    let Some((sweep, grid)) = sweeps(attention).next() else {
+        return [ledger::entry_bytes(problem, false), usize::from(problem.has(Operand::DSinks)) * every_unit];
+    };
     let has_sums = sweep.dq && problem.key_slots() > grid.tile_keys as usize;
     let entries = match sweep.is_solo {
         true => usize::from(has_sums) * grid.ctas as usize * Sweep::stream_units(problem),
-        false => ledger::slabs(problem) * problem.heads(),
+        false => every_unit,
     };
     [ledger::entry_bytes(problem, has_sums), entries]
 }

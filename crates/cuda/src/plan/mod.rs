@@ -74,7 +74,7 @@ impl Plan {
         match problem.pass {
             Pass::Forward if self.attention[0].1.ctas == 0 => return Vec::new(),
             Pass::Forward => launches.extend(self.workspace.has_counters.then_some((Kind::Clear, 1))),
-            Pass::Backward if self.attention.is_empty() => return Vec::new(),
+            Pass::Backward if self.attention.is_empty() && !problem.has(Operand::DSinks) => return Vec::new(),
             Pass::Backward => launches.extend(backward::preludes(self)),
         }
         launches

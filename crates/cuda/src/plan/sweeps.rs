@@ -26,8 +26,9 @@ pub fn of(structure: &Structure) -> Vec<Sweep> {
 /// The one sweep that does it all with no kernel before it, if there is such a sweep.
 pub fn solo(structure: &Structure) -> Option<Sweep> {
     let [wanted] = shares(structure)[..] else { return None };
-    fit(structure, wanted, true)
-        .filter(|sweep| sweep.has_assistant && structure.is_dense() && structure.can_stage_out())
+    fit(structure, wanted, true).filter(|sweep| {
+        sweep.has_assistant && structure.is_dense() && structure.can_stage_out() && !structure.has(Operand::DSinks)
+    })
 }
 
 /// Which of dQ, dK, dV and the bias's gradient each sweep computes.

@@ -60,7 +60,8 @@ impl<'a> Solo<'a> {
         for_each(0, tile.units(), 1, |index| {
             let (step, summary) = (tile.step(index), cta.summary_of(tile, index));
             let (rows, places) = (tile.query_rows(step), [lane(), lane() + WARP as i32]);
-            let started = places.map(|place| (place, self.summariser.start(rows, step.first_query + place)));
+            let started =
+                places.map(|place| (place, self.summariser.statistics(rows, step.first_query + place).start()));
             started.into_iter().for_each(|(place, row)| summary.write(place, &row));
             rarely(index.ge(tile.steps()), || {
                 places.into_iter().for_each(|place| self.summariser.clear_dq(rows, step.first_query + place, 1))
