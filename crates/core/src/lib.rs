@@ -4,6 +4,7 @@
 mod accuracy;
 mod append;
 mod band;
+mod blocks;
 mod dropout;
 mod error;
 mod fault;
@@ -23,6 +24,7 @@ mod validate;
 pub use accuracy::Accuracy;
 pub use append::{AppendProblem, Arrival, Growth, NewToken, Pairing};
 pub use band::Band;
+pub use blocks::{BlockMap, Masking};
 pub use dropout::{Draws, Dropout, Word};
 pub use error::{Error, Result};
 pub use fault::Fault;

@@ -117,6 +117,8 @@ operands! {
     DTable6 = "dtable6",
     /// The gradient with respect to table 7.
     DTable7 = "dtable7",
+    /// The [map](crate::BlockMap) of `mask_mod`'s blocks, if it was worked out beforehand.
+    BlockMask = "block_mask",
     /// Keys to append to k.
     KNew = "k_new",
     /// Values to append to v.

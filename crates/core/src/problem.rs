@@ -72,6 +72,8 @@ pub struct Problem {
     pub batch_invariant: bool,
     /// Whether v has k's address and strides, and is no wider. A back end is free to ignore it.
     pub v_in_k: bool,
+    /// Whether the call writes [`Operand::BlockMask`], and nothing else. Of q, k, v and out, it has only the shapes.
+    pub only_maps: bool,
 }
 
 impl Problem {

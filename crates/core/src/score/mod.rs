@@ -68,6 +68,17 @@ impl ScoreProgram {
         Some(self.pruned([keep]).0)
     }
 
+    /// Likewise for `mask_mod` alone.
+    pub fn mask_mod(&self) -> Option<Self> {
+        let masks = self.mask()?;
+        let is_tensor = |step: usize| masks.0[step] == ScoreOp::Load(Operand::Mask);
+        match masks.0[masks.0.len() - 1] {
+            ScoreOp::Load(Operand::Mask) => None,
+            ScoreOp::Binary(Binary::And, tensor, function) if is_tensor(tensor) => Some(masks.pruned([function]).0),
+            _ => Some(masks),
+        }
+    }
+
     /// The reads of tables, with their steps.
     pub fn lookups(&self) -> impl Iterator<Item = (usize, Lookup)> {
         let lookup =

@@ -4,8 +4,8 @@ use super::{Call, check_dtype, check_shape};
 use crate::DType::{BF16, Bool, F16, F32, F64, I32, I64};
 use crate::Operand::*;
 use crate::{
-    DType, Dropout, Error, Function, Functions, Operand, Operands, Options, Pass, Problem, Result, TensorSpec, View,
-    Visibility,
+    DType, Dropout, Error, Function, Functions, Layout, Operand, Operands, Options, Pass, Problem, Result, TensorSpec,
+    View, Visibility,
 };
 use crate::{ensure, score};
 
@@ -49,13 +49,28 @@ impl Problem {
             deterministic: options.deterministic,
             batch_invariant: options.batch_invariant,
             v_in_k: options.v_in_k,
+            only_maps: false,
             views,
         };
         call.check_score_options(&problem)?;
         call.check_derived_shapes()?;
         call.check_outputs(pass.outputs())?;
         [Mask, Bias].into_iter().try_for_each(|operand| call.check_broadcast(operand, &problem))?;
+        call.check_block_mask(&problem)?;
         Ok(problem)
+    }
+
+    /// The call that maps `mask_mod`'s blocks for any attention with these shapes of q and k, lengths and tables.
+    ///
+    /// Without [`Operand::BlockMask`] it cannot run, but [`Problem::block_map`] says what shape that needs.
+    pub fn mapping(layout: Layout, mask_mod: &Functions, specs: &Operands<TensorSpec>) -> Result<Self> {
+        ensure!(mask_mod.mask_mod.is_some(), "mask_mod is missing; a block mask is made from one");
+        let mut specs = *specs;
+        for (operand, like) in [(V, K), (Out, Q)] {
+            specs.get(like).copied().into_iter().for_each(|spec| specs.set(operand, spec));
+        }
+        let problem = Self::with_functions(&Options { layout, ..Options::default() }, mask_mod, &specs)?;
+        Ok(Self { only_maps: true, ..problem })
     }
 }
 
@@ -100,6 +115,7 @@ impl Call<'_> {
                 // What reads a table decides its type.
                 Table0 | Table1 | Table2 | Table3 | Table4 | Table5 | Table6 | Table7 => continue,
                 AlibiSlopes | Sinks => (&[F16, BF16, F32, F64], "a float type"),
+                BlockMask => (&[I32], "int32"),
                 Lse | Stats | DLse => (&[F32], "float32"),
                 Seed | Status => (&[I64], "int64"),
                 Mask => (&[Bool], "bool (pass values to add to the scores as bias)"),

@@ -3,7 +3,7 @@
 use super::{Call, check_dtype};
 use crate::DType::{BF16, Bool, F16, F32, F64, I32, I64};
 use crate::Operand::{AlibiSlopes, Sinks};
-use crate::{Band, DType, Functions, Kind, Lookup, Operand, Problem, Result, ensure};
+use crate::{Band, DType, Error, Functions, Kind, Lookup, Masking, Operand, Problem, Result, TensorSpec, ensure};
 
 impl Call<'_> {
     /// Sizes past the longest possible sequence hide nothing more, and are lowered to it.
@@ -28,6 +28,19 @@ impl Call<'_> {
         if let Some(shape) = self.given(Sinks).map(|sinks| self.shape(sinks)) {
             ensure!(shape == [heads], "sinks has shape {shape:?}, but must be [Hq] = [{heads}]");
         }
+        Ok(())
+    }
+
+    pub(super) fn check_block_mask(&self, problem: &Problem) -> Result<()> {
+        let Some(spec) = self.specs.get(Operand::BlockMask) else { return Ok(()) };
+        let Some(map) = problem.block_map(Masking::Function) else {
+            return Err(Error::Invalid("block_mask was given without the mask_mod that it was made from".into()));
+        };
+        let expected = TensorSpec::contiguous(Operand::BlockMask, I32, &map.shape())?;
+        ensure!(
+            *spec == expected || spec.elements() + expected.elements() == 0,
+            "block_mask is {spec}, but this call's must be {expected}, at an aligned address"
+        );
         Ok(())
     }
 

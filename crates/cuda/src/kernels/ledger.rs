@@ -50,13 +50,13 @@ impl Numbering {
         self.first_slab(sequence, queries) * self.heads.value + head
     }
 
-    fn first_slab(&self, sequence: I32, queries: Span<I32>) -> I32 {
+    pub fn first_slab(&self, sequence: I32, queries: Span<I32>) -> I32 {
         self.per_entry
             .map_or_else(|| (queries.start >> UNIT_ROWS.ilog2() as i32) + sequence, |slabs| sequence * slabs.value)
     }
 
     /// The last sequence that starts at `slab` or before, or else the first.
-    fn sequence_at(&self, slab: I32, queries: &Lengths, batch: I32) -> I32 {
+    pub fn sequence_at(&self, slab: I32, queries: &Lengths, batch: I32) -> I32 {
         let search = || partition_point(batch, |b| self.first_slab(b, queries.span(b)).le(slab)).max(1) - 1;
         self.per_entry.map_or_else(search, |slabs| slabs.divide(slab).0)
     }

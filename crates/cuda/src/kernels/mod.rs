@@ -18,13 +18,16 @@ pub mod schedule;
 mod scores;
 mod sink_gradient;
 mod softmax;
+#[allow(dead_code)]
+pub mod sparsity;
 mod summary;
 pub mod zero;
 
 use std::sync::Arc;
 
 use rapt_core::{
-    Addresses, Band, DType, Operand, Operands, Pass, Problem, ScoreProgram, Sequences, Storage, View, Visibility,
+    Addresses, Band, DType, Masking, Operand, Operands, Pass, Problem, ScoreProgram, Sequences, Storage, View,
+    Visibility,
 };
 use rapt_ptx::Program;
 use rapt_ptx::ir::Half;
@@ -45,6 +48,8 @@ pub enum Kind {
     Forward(Structure, forward::Tiling),
     /// Adds up the partials of a forward kernel whose tiles have this many units.
     Combine(Structure, u32),
+    /// Makes the map of a mask's blocks.
+    Survey(Structure, Masking),
     /// Zeroes the gradients of slots in no sequence.
     Zero(Structure),
     /// Prepares the ledger for the backward pass.
@@ -63,6 +68,7 @@ impl Kind {
             Self::Repack(copy) => repack::generate(*copy),
             Self::Forward(structure, tiling) => forward::generate(structure, *tiling),
             Self::Combine(structure, units) => combine::generate(structure, *units),
+            Self::Survey(structure, masking) => sparsity::survey::generate(structure, *masking),
             Self::Zero(structure) => zero::generate(structure),
             Self::Summary(structure) => ledger::generate(structure),
             Self::SinkGradient(structure) => sink_gradient::generate(structure),
@@ -89,6 +95,10 @@ pub struct Structure {
     pub score: Option<ScoreProgram>,
     /// The truth of the mask and `mask_mod` together.
     pub mask: Option<ScoreProgram>,
+    /// That of `mask_mod` alone.
+    pub mask_mod: Option<ScoreProgram>,
+    /// The masks that have a map of their blocks. A plan whose kernels read none may clear it.
+    pub maps: Vec<Masking>,
     pub has_dropout: bool,
     /// Whether the output's rows are contiguous and aligned.
     pub tileable_out: bool,
@@ -115,6 +125,8 @@ impl Structure {
             band: problem.band.map(|_| ()),
             score: (!problem.folds_scale()).then(|| problem.score.unmasked()),
             mask: problem.score.mask(),
+            mask_mod: problem.score.mask_mod(),
+            maps: sparsity::worth_mapping(problem),
             has_dropout: problem.dropout.is_some(),
             tileable_out: is_tileable(&problem.views[Operand::Out]),
             paging: problem.keys.paged.then_some(if is_in_runs { Paging::Runs } else { Paging::Rows }),

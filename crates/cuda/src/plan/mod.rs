@@ -19,7 +19,7 @@ use rapt_ptx::ir::Half;
 pub use grid::Grid;
 
 use crate::kernels::repack::{self, Repack};
-use crate::kernels::{Kind, Structure};
+use crate::kernels::{Kind, Structure, sparsity};
 use crate::{Architecture, Family, Tiling};
 use workspace::Workspace;
 
@@ -56,7 +56,11 @@ impl Plan {
         let needs_counter = attention.iter().any(|(_, grid)| grid.needs_counter);
         let ledger =
             if tiling.is_some() { [attention[0].1.pieces.bytes, 1] } else { backward::ledger(problem, &attention) };
-        let workspace = Workspace::new(problem, &structure, needs_counter, ledger)?;
+        let workspace = if problem.only_maps {
+            Workspace::default()
+        } else {
+            Workspace::new(problem, &structure, needs_counter, ledger)?
+        };
         Ok(Self {
             problem: problem.clone(),
             structure,
@@ -70,7 +74,11 @@ impl Plan {
     /// The kernels to run, in order, each with its number of CTAs.
     pub fn launches(&self) -> Vec<(Kind, u32)> {
         let problem = &self.problem;
+        if problem.only_maps {
+            return self.surveys().collect();
+        }
         let mut launches = self.repacks(false);
+        launches.extend(self.surveys());
         match problem.pass {
             Pass::Forward if self.attention[0].1.ctas == 0 => return Vec::new(),
             Pass::Forward => launches.extend(self.workspace.has_counters.then_some((Kind::Clear, 1))),
@@ -94,6 +102,17 @@ impl Plan {
         let reasons = self.tiling.map(|tiling| forward::explain(&self.problem, &self.structure, tiling, device));
         let lines = [self.to_string(), format!("Launches: {launches}. Workspace: {bytes} bytes.")];
         lines.into_iter().chain(reasons).collect::<Vec<_>>().join("\n")
+    }
+
+    /// The kernels that map the blocks of masks.
+    fn surveys(&self) -> impl Iterator<Item = (Kind, u32)> {
+        let Self { problem, structure, .. } = self;
+        let maps =
+            structure.maps.iter().filter(|&&masking| problem.only_maps || !sparsity::is_given(structure, masking));
+        let surveys = maps.map(|&masking| {
+            (Kind::Survey(structure.clone(), masking), sparsity::survey::grid(problem, masking)[1] as u32)
+        });
+        surveys.filter(|(_, ctas)| *ctas > 0)
     }
 
     /// The kernels that copy the outputs out of the workspace, or the inputs into it.

@@ -2,7 +2,7 @@
 
 use rapt_core::{Error, Operand, Operands, Problem, Result, View};
 
-use crate::kernels::{Structure, is_tileable};
+use crate::kernels::{Structure, is_tileable, sparsity};
 
 const ALIGNMENT: usize = 256;
 
@@ -12,6 +12,8 @@ pub struct Workspace {
     pub has_counters: bool,
     /// Each copy's offset and layout.
     pub copies: Operands<(usize, View)>,
+    /// The offsets of the maps of the mask and of `mask_mod`.
+    pub maps: [Option<usize>; 2],
     /// The ledger's offset.
     pub ledger: usize,
     pub entry_bytes: usize,
@@ -60,6 +62,11 @@ impl Workspace {
             if (!is_tileable(view) || view.dtype != dtype || overhangs) && !view.shape.contains(&0) {
                 workspace.add_copy(operand, &View { dtype, ..*view })?;
             }
+        }
+        for &masking in structure.maps.iter().filter(|&&masking| !sparsity::is_given(structure, masking)) {
+            let words: usize = problem.block_map(masking).unwrap_or_default().shape().iter().product();
+            workspace.maps[masking as usize] = Some(workspace.bytes);
+            workspace.bytes += (4 * words).next_multiple_of(ALIGNMENT);
         }
         (workspace.ledger, workspace.entry_bytes) = (workspace.bytes, entry_bytes);
         workspace.bytes += entries * entry_bytes;

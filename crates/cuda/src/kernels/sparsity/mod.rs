@@ -99,7 +99,8 @@ impl Sparsity {
     /// The blocks of a head's `slab`th 64 queries, of which the sequence has at least one. It has this many `keys`.
     pub fn blocks(&self, sequence: I32, queries: Span<I32>, keys: I32, head: I32, slab: I32) -> Blocks {
         let first = self.numbering.first_slab(sequence, queries);
-        let row = |map: &Map| map.row((first * map.by_sequence + slab) * map.heads.value + head.min(map.heads.value - 1));
+        let row =
+            |map: &Map| map.row((first * map.by_sequence + slab) * map.heads.value + head.min(map.heads.value - 1));
         Blocks { rows: self.maps.iter().map(row).collect(), keys, is_complete: self.is_complete }
     }
 }

@@ -66,7 +66,8 @@ pub fn generate(structure: &Structure, masking: Masking) -> Program<Call> {
         let (map, numbering) = (Map::declare(parameters, masking), Numbering::declare(parameters, structure));
         let (queries, keys) = (Lengths::of_queries(parameters, structure), Lengths::of_keys(parameters, structure));
         let sharers = parameters.divisor(move |call| grid(call.problem(), masking)[0] as i32);
-        let batch = parameters.scalar(move |call| if layout(call, masking).by_sequence { call.problem().batch as i32 } else { 1 });
+        let batch = parameters
+            .scalar(move |call| if layout(call, masking).by_sequence { call.problem().batch as i32 } else { 1 });
         let mask = structure.mask_mod.clone().filter(|_| masking == Masking::Function);
         let scores = Scores::declare(parameters, &Structure { score: None, mask, ..structure.clone() });
         let tensor = (masking == Masking::Tensor).then(|| Captured::declare(parameters, structure, Operand::Mask));
@@ -121,7 +122,8 @@ impl Block {
 
     fn evaluate(self, scores: &Scores, findings: Findings) {
         let Self { sequence, head, extent, first_key, .. } = self;
-        let columns = (var(1u32) << Accumulator::elements_before((extent.keys - first_key).min(SIDE)).cast::<u32>()) - 1;
+        let columns =
+            (var(1u32) << Accumulator::elements_before((extent.keys - first_key).min(SIDE)).cast::<u32>()) - 1;
         findings.until_mixed(self.first_query, self.query_end(), 16, |first| {
             let patch = Patch { sequence, extent, rows: PatchRows::Queries { head, first }, first_column: first_key };
             let truths = [var(0u32), var(0u32)];
@@ -137,7 +139,8 @@ impl Block {
 
     /// Reads the block 16 entries a lane if it can, and otherwise one. A place outside it repeats one inside.
     fn read(self, mask: &Captured, findings: Findings) {
-        let [last_query, last_key] = [(self.query_end() - 1, 2), (self.extent.keys - 1, 3)].map(|(last, axis)| last.min(mask.last[axis]));
+        let [last_query, last_key] =
+            [(self.query_end() - 1, 2), (self.extent.keys - 1, 3)].map(|(last, axis)| last.min(mask.last[axis]));
         let row = |query: I32| mask.elements.row(self.sequence, self.head, query.min(last_query));
         // A mask that is broadcast over queries has one row.
         let end = mask.elements.stride(2).eq(0).select(self.first_query + 1, self.query_end());
