@@ -49,7 +49,9 @@ impl Call<'_> {
         match operand {
             Q | Qv | K | V | Out | DOut | DQ | DK | DV | KNew | VNew => self.options.layout.view(operand, spec),
             Lse | DLse => Ok(spec.view([3, 2, 1, usize::MAX].map(|back| shape.len().checked_sub(back)))),
-            Mask | Bias | DBias | BlockMask | Stats | PageTable | Slots | Positions | Cos | Sin => Ok(spec.broadcast_view()),
+            Mask | Bias | DBias | BlockMask | Stats | PageTable | Slots | Positions | Cos | Sin => {
+                Ok(spec.broadcast_view())
+            }
             Table0 | Table1 | Table2 | Table3 | Table4 | Table5 | Table6 | Table7 | DTable0 | DTable1 | DTable2
             | DTable3 | DTable4 | DTable5 | DTable6 | DTable7 => Ok(spec.broadcast_view()),
             AlibiSlopes | Sinks | DSinks => {
