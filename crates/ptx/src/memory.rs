@@ -114,6 +114,11 @@ impl Shared {
         load(Space::Shared, size_of::<T>(), self.0.0)
     }
 
+    /// Reads one, two or four bytes, zero-extended.
+    pub fn load_bytes(self, bytes: usize) -> U32 {
+        load::<u32, 1>(Space::Shared, bytes, self.0.0)[0]
+    }
+
     /// Writes one, two or four values side by side; the address is aligned to their total size.
     pub fn store_all<T: Scalar>(self, values: &[Reg<T>]) {
         store(Space::Shared, size_of::<T>(), self.0.0, values);

@@ -24,6 +24,12 @@ impl TensorMapParameter {
         }
     }
 
+    /// Starts copying the one box at these five coordinates, whatever the size of its elements.
+    pub fn load_box(self, to: Shared, at: [I32; 5], done: Barrier) {
+        let at = at.map(Value::source).into();
+        emit(Op::TensorLoad { to: to.address(), map: self.0.0, at, barrier: done.0.address() });
+    }
+
     /// Starts bringing a tile of this shape into the second-level cache.
     pub fn prefetch(self, shape: TileShape, at: [I32; 4]) {
         panels(shape, 0, at).for_each(|(_, at)| emit(Op::TensorPrefetch { map: self.0.0, at }));

@@ -108,6 +108,9 @@ impl<'a> Staged<'a> {
         let residue = if footprint.spec.aligned() { 0 } else { first };
         let padding = residue.wrapping_sub(before) % TensorSpec::ALIGNMENT;
         let start = self.allocate(gpu, padding as usize + bytes)? + padding;
+        // Kernels may read the whole 16 bytes in which a row starts.
+        // SAFETY: the padding was just allocated.
+        unsafe { gpu.upload(start - padding, &vec![0; padding as usize]) }.map_err(failed)?;
         // SAFETY: the caller vouches for the host's bytes, and the device's were just allocated.
         unsafe { gpu.upload(start, slice::from_raw_parts(range.start as *const u8, bytes)) }.map_err(failed)?;
         Ok(start + before)

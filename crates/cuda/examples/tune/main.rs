@@ -8,9 +8,13 @@
 //! ```
 //!
 //! The problem is type, `causal` or `full`, layout, batch, lengths, heads, key heads and width. A length is tokens, or
-//! queries `x` keys; the layout `packed` takes a list. Then come any of `uneven`, `pageN`, `mask`, `invariant`, `vN`
-//! (the values' width), `latent` (they lie in the keys) and `qv`. [`notation`] explains tilings. The first argument is
-//! the job:
+//! queries `x` keys; the layout `packed` takes a list. Then come any of:
+//!
+//! - `uneven`, `pageN`, `invariant`, `vN` (the values' width), `latent` (they lie in the keys) and `qv`.
+//! - `leftN`, `rightN`, `chunkN`, `capN`, `alibi`, `sinks`, and the names in [`functions`].
+//! - `mask` and `bias`, or `masks` and `biases` for one in each sequence; `aligned` pads the bias's rows.
+//!
+//! [`notation`] explains tilings. The first argument is the job:
 //!
 //! - `time` prints microseconds for each tiling, and `cold` does so with the cache emptied before each call. `WRONG`
 //!   marks a tiling whose output differs from the first's.
@@ -21,6 +25,7 @@
 //! - `ptx FOLDER` writes each kernel, for `ptxas`.
 
 mod clock;
+mod functions;
 mod notation;
 mod tensors;
 

@@ -1,13 +1,13 @@
 //! Reads problems and tilings.
 //!
 //! A tiling is letters with numbers: `c` consumers, `n` keys in a block, `w` keys in a narrow block, `s` stages, `q`
-//! query slots, `p` staged panels, `z` swizzle bytes, `r` residents, `h` most packing, and `k` CTAs in a cluster or
-//! `g` rounds of pieces in the workspace; and the flags `t` (turns) and `o` (overlap).
+//! query slots, `b` table stages, `p` staged panels, `z` swizzle bytes, `r` residents, `h` most packing, and `k` CTAs in a cluster or
+//! `g` rounds of pieces in the workspace; and the flags `t` (turns), `o` (overlap) and `e` (eager).
 
 use rapt_core::{DType, Layout, Operand, Operands, Options, Problem, TensorSpec};
 use rapt_cuda::{Split, Swizzle, Tiling};
 
-use crate::Result;
+use crate::{Result, functions};
 
 #[derive(Clone)]
 pub struct Case {
@@ -75,7 +75,18 @@ impl Case {
     pub fn problem(&self) -> Result<Problem> {
         let layout = if self.layout == "bhsd" { Layout::Bhsd } else { Layout::Bshd };
         let (v_in_k, batch_invariant) = (self.has("latent"), self.has("invariant"));
-        let options = Options { layout, causal: self.causal, v_in_k, batch_invariant, ..Options::default() };
+        let (window, chunk) = ((self.number("left"), self.number("right")), self.number("chunk"));
+        let softcap = self.number("cap").map(|cap| cap as f64);
+        let options = Options {
+            layout,
+            causal: self.causal,
+            window,
+            chunk,
+            softcap,
+            v_in_k,
+            batch_invariant,
+            ..Options::default()
+        };
         let (batch, v_width) = (self.lengths.len(), self.number("v").unwrap_or(self.width));
         let shape = |side: usize, width| match (self.number("page").filter(|_| side == 1), layout) {
             (None, _) if self.is_packed() => vec![self.boundaries(side)[batch] as usize, self.heads[side], width],
@@ -97,22 +108,41 @@ impl Case {
         if self.has("qv") {
             add(Operand::Qv, self.dtype, &shape(0, v_width))?;
         }
-        if self.has("mask") {
-            add(Operand::Mask, DType::Bool, &[self.longest(0), self.longest(1)])?;
+        let (heads, queries, keys) = (self.heads[0], self.longest(0), self.longest(1));
+        let extras = [
+            ("mask", Operand::Mask, DType::Bool, &[queries, keys][..]),
+            ("masks", Operand::Mask, DType::Bool, &[batch, 1, queries, keys]),
+            ("bias", Operand::Bias, self.dtype, &[heads, queries, keys]),
+            ("biases", Operand::Bias, self.dtype, &[batch, heads, queries, keys]),
+            ("alibi", Operand::AlibiSlopes, DType::F32, &[heads]),
+            ("sinks", Operand::Sinks, self.dtype, &[heads]),
+            ("relative", Operand::Table0, self.dtype, &[heads, queries + keys]),
+        ];
+        for (_, operand, dtype, shape) in extras.into_iter().filter(|(name, ..)| self.has(name)) {
+            add(operand, dtype, shape)?;
         }
-        for (operand, entries) in self.tables() {
+        for (operand, entries) in self.tables().into_iter().filter(|(operand, _)| *operand != Operand::AlibiSlopes) {
             let shape = if operand == Operand::PageTable { vec![batch, self.pages()] } else { vec![entries.len()] };
             add(operand, DType::I32, &shape)?;
+        }
+        if self.has("aligned") {
+            let pitch = keys.next_multiple_of(8) as isize;
+            let strides = [(heads * queries) as isize * pitch, queries as isize * pitch, pitch, 1];
+            let shape = specs[Operand::Bias].shape();
+            specs.set(
+                Operand::Bias,
+                TensorSpec::new(Operand::Bias, self.dtype, shape, &strides[4 - shape.len()..], true)?,
+            );
         }
         if v_in_k {
             let v = TensorSpec::new(Operand::V, self.dtype, &shape(1, v_width), specs[Operand::K].strides(), true)?;
             specs.set(Operand::V, v);
         }
         specs.set(Operand::Lse, options.lse_spec(&specs[Operand::Q])?);
-        Ok(Problem::new(&options, &specs)?)
+        Ok(Problem::with_functions(&options, &functions::named(&self.extras), &specs)?)
     }
 
-    /// The values of the lengths and of the page table.
+    /// The bits of the inputs that are not random.
     pub fn tables(&self) -> Vec<(Operand, Vec<i32>)> {
         let is_paged = self.number("page").is_some();
         let mut pages: Vec<i32> = (0..(self.lengths.len() * self.pages()) as i32).collect();
@@ -123,6 +153,8 @@ impl Case {
             (self.is_packed() && !is_paged, Operand::CuSeqlensK, self.boundaries(1)),
             (is_paged || self.has("uneven"), Operand::SequsedK, used),
             (is_paged, Operand::PageTable, pages),
+            (self.has("alibi"), Operand::AlibiSlopes, functions::slopes(self.heads[0])),
+            (self.has("document"), Operand::Table1, functions::documents(self.longest(1))),
         ];
         tables.into_iter().filter(|(is_given, ..)| *is_given).map(|(_, operand, values)| (operand, values)).collect()
     }
@@ -176,6 +208,8 @@ fn tiling(word: &str) -> Result<Tiling> {
         narrow_keys: number('w', 0)?,
         stages: number('s', 2)?,
         q_slots: number('q', 1)?,
+        table_stages: number('b', 0)?,
+        is_eager: word.contains('e'),
         takes_turns: word.contains('t'),
         overlap: word.contains('o'),
         staged_panels: number('p', 16)?,
@@ -196,7 +230,7 @@ fn tiling(word: &str) -> Result<Tiling> {
 
 fn spell(tiling: Tiling) -> String {
     let Tiling { consumers, block_keys, narrow_keys, stages, q_slots, staged_panels, swizzle, residents, .. } = tiling;
-    let flags = [(tiling.takes_turns, 't'), (tiling.overlap, 'o')];
+    let flags = [(tiling.takes_turns, 't'), (tiling.overlap, 'o'), (tiling.is_eager, 'e')];
     let flags: String = flags.into_iter().filter_map(|(is_set, letter)| is_set.then_some(letter)).collect();
     let split = match tiling.split {
         Split::Never => String::new(),
@@ -205,6 +239,6 @@ fn spell(tiling: Tiling) -> String {
     };
     let packing =
         if tiling.most_packing < Tiling::ANY_PACKING { format!("h{}", tiling.most_packing) } else { String::new() };
-    let buffers = format!("s{stages}q{q_slots}p{staged_panels}z{}", swizzle as u32);
+    let buffers = format!("s{stages}q{q_slots}b{}p{staged_panels}z{}", tiling.table_stages, swizzle as u32);
     format!("c{consumers}n{block_keys}w{narrow_keys}{buffers}{flags}{packing}r{residents}{split}")
 }

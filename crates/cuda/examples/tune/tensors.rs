@@ -12,7 +12,8 @@ const PERIOD: usize = 12_000_017;
 const WORKSPACE_BYTES: usize = 128 << 20;
 /// Outputs are compared up to this many elements.
 const COMPARED: usize = 1 << 20;
-const INPUTS: [Operand; 5] = [Operand::Q, Operand::K, Operand::V, Operand::Qv, Operand::Mask];
+const INPUTS: [Operand; 8] =
+    [Operand::Q, Operand::K, Operand::V, Operand::Qv, Operand::Mask, Operand::Bias, Operand::Sinks, Operand::Table0];
 
 pub struct Tensors {
     /// Standard normal values, which hold the inputs one after another. Few of their bytes are zero, as a mask.

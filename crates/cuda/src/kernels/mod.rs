@@ -17,10 +17,12 @@ mod results;
 pub mod schedule;
 mod scores;
 mod sink_gradient;
+mod sinks;
 mod softmax;
 #[allow(dead_code)]
 pub mod sparsity;
 mod summary;
+pub mod tables;
 pub mod zero;
 
 use std::sync::Arc;
@@ -100,6 +102,8 @@ pub struct Structure {
     /// The masks that have a map of their blocks. A plan whose kernels read none may clear it.
     pub maps: Vec<Masking>,
     pub has_dropout: bool,
+    /// How the mask and the bias can reach shared memory; absent for one that cannot.
+    pub table_routes: Operands<tables::Route>,
     /// Whether the output's rows are contiguous and aligned.
     pub tileable_out: bool,
     pub paging: Option<Paging>,
@@ -128,6 +132,7 @@ impl Structure {
             mask_mod: problem.score.mask_mod(),
             maps: sparsity::worth_mapping(problem),
             has_dropout: problem.dropout.is_some(),
+            table_routes: tables::Route::all(problem),
             tileable_out: is_tileable(&problem.views[Operand::Out]),
             paging: problem.keys.paged.then_some(if is_in_runs { Paging::Runs } else { Paging::Rows }),
             v_in_k: is_forward && problem.v_in_k && !problem.has(Operand::Qv),
@@ -138,6 +143,11 @@ impl Structure {
     /// Whether the call has this operand.
     pub fn has(&self, operand: Operand) -> bool {
         self.dtypes.get(operand).is_some()
+    }
+
+    /// Whether the keys that a query sees depend on its position.
+    pub fn has_diagonal(&self) -> bool {
+        self.visibility.causal || self.band != Band::default()
     }
 
     /// Whether a block's scores go through an expression or a mask.

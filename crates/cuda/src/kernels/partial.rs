@@ -58,7 +58,7 @@ pub type Mass = [F32; 2];
 /// The masses of a thread's two rows.
 pub fn masses(totals: Totals) -> [Mass; 2] {
     let reference = totals.log_sum.eq(f32::NEG_INFINITY).select(f32::NEG_INFINITY, totals.reference);
-    [0, 1].map(|row| [reference, totals.log_sum].map(|value| value.in_lane((lane() & !1) + row)))
+    [0, 1].map(|row| [reference, totals.log_sum].map(|value| Totals::of_row(value, row)))
 }
 
 /// A sum of masses. Adding one without keys changes no bit, here or in the values that are weighted alongside.
@@ -104,13 +104,14 @@ impl Fold {
 
     /// Writes some vectors of a row that is complete, by their indices. The first vector brings the statistics.
     pub fn write(self, results: &Results, row: Row, vectors: &[(I32, [F32; 4])]) {
-        let factor = results.final_factor(self.total.eq(0.0).select(0.0, self.total.recip()));
+        let factor = self.total.eq(0.0).select(0.0, self.total.recip());
+        let (factor, statistics) = results.finish(row, factor, self.statistics());
         when(row.exists, || {
             for &(index, sums) in vectors {
                 let is_inside = index.lt(Layout::of(results.width).vectors);
                 when(is_inside, || results.write_vector(row, index, sums.map(|sum| sum * factor)));
             }
-            when(vectors[0].0.eq(0), || results.write_statistics(row, self.statistics()));
+            when(vectors[0].0.eq(0), || results.write_statistics(row, statistics));
         });
     }
 

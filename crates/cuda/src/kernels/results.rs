@@ -6,6 +6,8 @@ use rapt_ptx::*;
 
 use super::addressing::{ElementRow, Elements, Rows};
 use super::schedule::Unit;
+use super::sinks::Sinks;
+use super::softmax::Totals;
 use super::{Call, Structure, dropout};
 
 pub struct Results {
@@ -20,6 +22,7 @@ pub struct Results {
     stats: Option<Elements>,
     /// What dropout multiplies the kept weights by.
     gain: Option<F32>,
+    sinks: Option<Sinks>,
 }
 
 /// One of a unit's rows.
@@ -28,6 +31,8 @@ pub struct Row {
     /// The slots of its head and sequence, padding included.
     pub rows: Rows,
     query: I32,
+    /// Whether it is one of the sequence's queries.
+    is_query: Pred,
     /// Whether the outputs have it.
     pub exists: Pred,
 }
@@ -46,18 +51,39 @@ impl Results {
             lse,
             stats,
             gain: structure.has_dropout.then(|| dropout::declare_gain(parameters)),
+            sinks: Sinks::declare(parameters, structure),
         }
     }
 
     pub fn row(&self, unit: Unit, index: I32) -> Row {
         let (span, query) = (unit.queries(), unit.query_of(index));
         let rows = Rows { count: span.room, ..Rows::of(self.queries, unit.sequence(), unit.head_of(index), span) };
-        Row { rows, query, exists: query.lt(span.room) & unit.has_head_of(index) }
+        Row { rows, query, is_query: query.lt(span.len), exists: query.lt(span.room) & unit.has_head_of(index) }
     }
 
-    /// What a row is finally multiplied by, if `factor` normalises it.
-    pub fn final_factor(&self, factor: F32) -> F32 {
-        self.gain.map_or(factor, |gain| factor * gain)
+    /// A complete row's factor and statistics, once dropout's gain and its sink are counted.
+    pub fn finish(&self, row: Row, factor: F32, statistics: [F32; 3]) -> (F32, [F32; 3]) {
+        let (share, statistics) = self.join_sink(row, statistics);
+        (self.final_factor(factor, share), statistics)
+    }
+
+    /// Likewise for a thread's two `rows` of a unit, whose blank ones have been cleared. The whole warp calls it.
+    pub fn finish_totals(&self, unit: Unit, rows: [I32; 2], totals: Totals) -> Totals {
+        let (share, [lse, reference, log_sum]) =
+            self.join_sink(self.row(unit, Totals::own_row(rows)), totals.statistics());
+        let shares = [0, 1].map(|row| share.map(|share| Totals::of_row(share, row)));
+        let factors = [0, 1].map(|row| self.final_factor(totals.factors[row], shares[row]));
+        Totals { factors, lse, reference, log_sum }
+    }
+
+    fn join_sink(&self, row: Row, statistics: [F32; 3]) -> (Option<F32>, [F32; 3]) {
+        let (share, joined) =
+            self.sinks.as_ref().map(|sinks| sinks.join(row.rows.head, row.is_query, statistics)).unzip();
+        (share, joined.unwrap_or(statistics))
+    }
+
+    fn final_factor(&self, factor: F32, share: Option<F32>) -> F32 {
+        self.gain.into_iter().chain(share).fold(factor, |factor, other| factor * other)
     }
 
     /// Writes the thread's elements of an accumulator's row, which starts at `first_column`.

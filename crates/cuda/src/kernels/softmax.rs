@@ -108,6 +108,11 @@ impl Totals {
         (lane() & 1).eq(0).select(rows[0], rows[1])
     }
 
+    /// The value that the lane with the statistics of the thread's first or second row has.
+    pub fn of_row(value: F32, row: i32) -> F32 {
+        value.in_lane((lane() & !1) + row)
+    }
+
     pub fn statistics(self) -> [F32; 3] {
         [self.lse, self.reference, self.log_sum]
     }
@@ -166,14 +171,31 @@ impl Softmax {
                 !block_max[row].mul_add(self.scale.binary, self.quick_offset[row]).exp2().le(bound)
             });
             rarely((rises[0] | rises[1]).any_in_warp(), || {
+                let was_blank = self.max.map(|max| max.eq(f32::NEG_INFINITY));
                 rescale(self.raise_maxima(block_max, rises));
                 self.exponentiate_with_care(scores, weights, sums);
+                // A row whose first keys come late goes on exactly as if it had started here.
+                rarely((was_blank[0] | was_blank[1]).any_in_warp(), || {
+                    for (row, sum) in sums.into_iter().enumerate() {
+                        for (own, fresh) in [(self.alarm[row], quad_sum(sum)), (self.sum[row], sum), (sum, var(0.0))] {
+                            own.set(was_blank[row].select(fresh, own));
+                        }
+                    }
+                });
             });
         });
         for (row, sum) in sums.into_iter().enumerate() {
             self.sum[row].set(self.sum[row] + sum);
             self.alarm[row].set(sum.mul_add(ALARM_GROWTH, self.alarm[row]));
         }
+    }
+
+    /// Like [`Softmax::step`], but always finds the true maxima. That is quicker where they move in most blocks.
+    pub fn step_eagerly(&self, scores: &Accumulator, weights: &Fragments, rescale: impl FnOnce([F32; 2])) {
+        let sums = [Reg::undefined(), Reg::undefined()];
+        rescale(self.raise_maxima(scores.reduce_rows(F32::max).map(quad_max), [var(true); 2]));
+        self.exponentiate_with_care(scores, weights, sums);
+        (0..2).for_each(|row| self.sum[row].set(self.sum[row] + sums[row]));
     }
 
     pub fn totals(&self) -> Totals {

@@ -86,9 +86,14 @@ impl Family {
     /// The family's widest block that fits, with as much buffering as shared memory then allows.
     fn fit(&self, structure: &Structure, allowed: &RangeInclusive<u32>) -> Option<Tiling> {
         let blocks = self.blocks.iter().filter(|(keys, _)| allowed.contains(keys));
-        blocks.flat_map(|&block| self.bufferings(structure, block)).find(|tiling| {
-            // A score expression's loads are all in flight at once.
-            let loads = i32::from(structure.modifies_scores()) * tiling.block_keys as i32;
+        let with_tables = |block| {
+            let stages = [3, 2, 0].into_iter();
+            stages.flat_map(move |table_stages| {
+                self.bufferings(structure, block).map(move |tiling| Tiling { table_stages, ..tiling })
+            })
+        };
+        blocks.flat_map(|&block| with_tables(block)).find(|tiling| {
+            let loads = 2 * tiling.direct_entries(structure).min(tiling.block_keys as i32 / 2);
             let draws = if structure.has_dropout && tiling.block_keys > 64 { 16 } else { 0 };
             tiling.fits(structure) && tiling.spare_registers(structure) >= self.spare + loads + draws
         })
@@ -121,6 +126,8 @@ impl Family {
                 narrow_keys,
                 stages,
                 q_slots,
+                table_stages: 0,
+                is_eager: false,
                 takes_turns: self.consumers > 1,
                 overlap: self.overlap,
                 staged_panels: can_stage * staged_columns.min(whole).div_ceil(swizzle.columns()),

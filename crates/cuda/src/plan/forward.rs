@@ -5,7 +5,7 @@ use std::fmt::Write;
 use rapt_core::{Problem, Storage};
 use rapt_ptx::device::{CLUSTER_SIZES, Properties};
 
-use super::grid::{Grid, most_tiles, packing_of};
+use super::grid::{Grid, most_tiles, packing_of, reach};
 use super::{classes, cost};
 use crate::kernels::pages::Paging;
 use crate::kernels::schedule::pieces::SEGMENT_KEYS;
@@ -50,7 +50,7 @@ fn forms(problem: &Problem, class: Tiling, device: &Properties) -> Vec<Tiling> {
 
 fn in_clusters(problem: &Problem, class: Tiling, device: &Properties) -> impl Iterator<Item = Tiling> {
     let most = CLUSTER_ROUNDS * device.multiprocessors as usize / most_tiles(problem, class).max(1);
-    let most = most.min(problem.key_slots().div_ceil(class.block_keys as usize).next_power_of_two());
+    let most = most.min(reach(problem, class).div_ceil(class.block_keys as usize).next_power_of_two());
     let sizes = CLUSTER_SIZES.into_iter().zip(device.clusters).filter(|&(_, at_once)| at_once > 0);
     let sizes = [1].into_iter().chain(sizes.map(|(size, _)| size)).filter(move |&size| size as usize <= most);
     sizes.map(move |size| Tiling { split: Split::Cluster(size), ..class })

@@ -1,6 +1,6 @@
 //! How many tiles a problem has, and how many CTAs share them.
 
-use rapt_core::{Problem, Storage};
+use rapt_core::{Band, Problem, Storage};
 use rapt_ptx::device::Properties;
 
 use crate::kernels::hopper::forward::Segments;
@@ -46,6 +46,8 @@ pub struct Grid {
 #[derive(Clone, Copy, Default)]
 pub struct Pieces {
     pub slots: usize,
+    /// The most keys that a tile can have or, under batch invariance, enough to make as many segments as it can.
+    pub reach: usize,
     /// About how many pieces a large batch should make.
     pub wanted: usize,
     /// What a piece costs beyond its keys, in blocks.
@@ -74,6 +76,17 @@ pub fn typical_lengths(problem: &Problem) -> (usize, usize) {
     let share =
         |storage, slots: usize| if storage == Storage::Batched { slots } else { slots.div_ceil(problem.batch.max(1)) };
     (share(problem.queries.storage, problem.query_slots()), share(problem.keys.storage, problem.key_slots()))
+}
+
+/// The most keys from the first that a tile sees to the last.
+pub fn reach(problem: &Problem, tiling: Tiling) -> usize {
+    let Band { left, right, chunk } = problem.band.map(|size| size as usize);
+    let further_rows = problem.query_slots().min(tiling.consumers as usize * UNIT_ROWS as usize).saturating_sub(1);
+    let window = left
+        .zip(if problem.visibility.causal { Some(0) } else { right })
+        .map(|(left, right)| left + right + 1 + further_rows);
+    let chunks = chunk.map(|size| size * (1 + further_rows.div_ceil(size)));
+    [window, chunks].into_iter().flatten().fold(problem.key_slots(), usize::min)
 }
 
 pub fn packing_of(problem: &Problem, tiling: Tiling) -> u32 {
@@ -141,7 +154,7 @@ impl Grid {
             return Self::default();
         }
         let tiles_per_stream = Cutting::of(problem, tiling).tiles(typical_lengths(problem).0);
-        // Where two CTAs fit on a multiprocessor, the second place is for the next call.
+        // Where two CTAs of a class that splits fit on a multiprocessor, the second place is for the next call.
         let places = device.multiprocessors as usize;
         let mut grid = Self {
             streams: (problem.batch * problem.kv_heads()).min(most_tiles) as i32,
@@ -153,7 +166,7 @@ impl Grid {
         };
         let workers = match tiling.split {
             Split::Never => {
-                let workers = most_tiles.min(places);
+                let workers = most_tiles.min(places * tiling.residents as usize);
                 // Dealing more tiles evens out the end, but rereads keys from memory, which short streams cannot hide.
                 let spare_rounds = i32::from(tiles_per_stream >= 6);
                 if structure.is_dense() {
@@ -199,9 +212,11 @@ impl Pieces {
     /// A split tile has under twice its share of the `wanted` pieces, which bounds those that are `needed`.
     fn new(problem: &Problem, tiling: Tiling, tiles: usize, needed: usize, wanted: usize) -> Self {
         let shortest = if problem.batch_invariant { SEGMENT_KEYS as usize } else { tiling.block_keys as usize };
-        let each = problem.key_slots().div_ceil(shortest);
+        // The first key may lie anywhere in its block or segment.
+        let reach = (reach(problem, tiling) + shortest - 1).min(problem.key_slots());
+        let each = reach.div_ceil(shortest);
         if wanted == 0 || each < 2 {
-            return Self::default();
+            return Self { reach, ..Self::default() };
         }
         let width = problem.v_width() as u32;
         let rows = (problem.query_slots() << packing_of(problem, tiling)).min(UNIT_ROWS as usize);
@@ -216,7 +231,7 @@ impl Pieces {
         let block_bytes =
             2 * tiling.block_keys as usize * (problem.qk_width() + if problem.v_in_k { 0 } else { problem.v_width() });
         let overhead = (3 * slot_bytes).div_ceil(block_bytes).max(128 / tiling.block_keys as usize);
-        Self { slots, wanted: wanted.min(room / 2), overhead, entry_bytes, shares, partial_bytes: bytes, bytes }
+        Self { slots, reach, wanted: wanted.min(room / 2), overhead, entry_bytes, shares, partial_bytes: bytes, bytes }
     }
 }
 

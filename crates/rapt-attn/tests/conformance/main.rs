@@ -59,6 +59,9 @@ macro_rules! suite {
             random::every_option_in_training,
             variants::every_variant_with_every_option,
             variants::every_variant_in_training,
+            variants::sinks_of_any_size,
+            variants::windowed_rows_have_the_same_bits_in_any_call,
+            variants::windows_and_chunks_lie_where_documented,
             training::gradients_of_one_tile,
             training::gradients_of_several_tiles,
             training::short_sequences_take_one_launch,
@@ -123,12 +126,8 @@ mod cpu {
     );
     suite!(#[cfg(test)] Cpu: faults::more_entries_than_a_grid_axis_holds, training::gradients_of_very_many_entries);
     tests!(#[cfg(test)] Cpu:
-
         variants::hidden_blocks_are_skipped,
-        variants::sinks_of_any_size,
-        variants::windowed_rows_have_the_same_bits_in_any_call,
         variants::traced_operations_match_rust,
-        variants::windows_and_chunks_lie_where_documented,
     );
 }
 
@@ -143,6 +142,8 @@ mod simulator {
         splits::packed_heads_of_any_group,
         splits::keys_split_in_every_way,
         splits::hard_scores_survive_splitting,
+        splits::variants_survive_splitting,
+        variants::bands_and_tables_in_every_tile_class,
         splits::invariant_rows_do_not_depend_on_the_tiling,
         splits::a_split_sequence_is_faulty_as_a_whole,
         random::garbage_lengths_stay_in_bounds,
@@ -161,6 +162,8 @@ mod gpu {
         splits::packed_heads_of_any_group,
         splits::keys_split_in_every_way,
         splits::hard_scores_survive_splitting,
+        splits::variants_survive_splitting,
+        variants::bands_and_tables_in_every_tile_class,
         splits::invariant_rows_do_not_depend_on_the_tiling,
         splits::a_split_sequence_is_faulty_as_a_whole,
         random::garbage_lengths_stay_in_bounds,

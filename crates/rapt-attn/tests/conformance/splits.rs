@@ -1,10 +1,11 @@
 //! The GPU's plans for inference: packed heads, and keys split over clusters or through the workspace.
 
-use rapt_attn::{DType, Operand};
+use rapt_attn::{DType, Operand, Options};
 use rapt_cuda::{Split, Tiling};
 
 use crate::buffer::Arrangement;
 use crate::case::{Case, EXTREME, PEAKED, Side, Table};
+use crate::modifiers::Modifiers;
 use crate::target::{Target, Trial};
 
 /// Each of the case's classes that can split keys in one of these ways, with each such way.
@@ -75,23 +76,41 @@ pub fn hard_scores_survive_splitting(target: Target) {
     });
 }
 
+/// Pieces cut only the keys that are visible, and a sink counts once.
+pub fn variants_survive_splitting(target: Target) {
+    let modifiers = Modifiers { sinks: true, ..Modifiers::default() };
+    let mixed = Case::of(Side::packed(&[1, 100, 2, 3]), Side::paged(&[1200, 500, 0, 90], 16, false)).heads(4, 1);
+    let decode = Case::of(Side::padded(&[2, 1], 1), Side::dense(2, 1100)).heads(4, 1);
+    let cases = [
+        Case { modifiers, options: Options { window: (Some(300), Some(0)), ..Options::default() }, ..mixed },
+        Case { modifiers, options: Options { chunk: Some(700), ..Options::default() }, ..decode },
+    ];
+    verify(target, cases, &[Split::Cluster(2), Split::Cluster(8), Split::Workspace(8)], 2);
+}
+
 /// Whole tiles sum their segments themselves, and split ones leave that to another kernel.
 pub fn invariant_rows_do_not_depend_on_the_tiling(target: Target) {
     let keys = Side::padded(&[4200, 2049, 100], 0);
     let base = Case { amplitude: PEAKED, ..Case::of(Side::packed(&[3, 40, 1]), keys).causal().batch_invariant() };
     let latent = Case { queries: Side::dense(3, 1), ..base.clone().heads(2, 1).widths(272, 264).v_in_k() };
-    target.each([Case { float32_out: true, ..base.heads(2, 1) }, latent], |trial| {
-        trial.verify();
-        let expected = trial.data.clone();
-        for tiling in tilings(trial, &[Split::Workspace(0), Split::Workspace(8)]) {
-            trial.retile(tiling);
-            trial.run();
-            for (expected, found) in expected.outputs().zip(trial.data.outputs()) {
-                let differs = expected.indices().find(|&index| expected.element(index) != found.element(index));
-                assert_eq!(differs, None, "with {tiling:?}");
+    let options = Options { window: (Some(170), None), ..base.options };
+    let windowed =
+        Case { options, modifiers: Modifiers { sinks: true, ..Modifiers::default() }, ..base.clone().heads(2, 1) };
+    target.each(
+        [Case { float32_out: true, ..base.heads(2, 1) }, Case { float32_out: true, ..windowed }, latent],
+        |trial| {
+            trial.verify();
+            let expected = trial.data.clone();
+            for tiling in tilings(trial, &[Split::Workspace(0), Split::Workspace(8)]) {
+                trial.retile(tiling);
+                trial.run();
+                for (expected, found) in expected.outputs().zip(trial.data.outputs()) {
+                    let differs = expected.indices().find(|&index| expected.element(index) != found.element(index));
+                    assert_eq!(differs, None, "with {tiling:?}");
+                }
             }
-        }
-    });
+        },
+    );
 }
 
 pub fn a_split_sequence_is_faulty_as_a_whole(target: Target) {

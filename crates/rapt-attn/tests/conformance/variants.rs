@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use rapt_attn::Operand::{DK, DSinks, DTable0, DTable1, K, Mask, Sinks, V};
-use rapt_attn::{Align, DType, Error, Expr, Options, Place};
+use rapt_attn::{Align, DType, Error, Expr, Options, Pass, Place};
 
 use crate::buffer::Arrangement::*;
 use crate::case::{Backward, Case, PEAKED, Side, Table};
@@ -34,15 +34,15 @@ const VARIANTS: [(&str, TurnOn); 7] = [
 ];
 
 /// Whether the target has kernels for an option. Its random cases then draw that, and it is no longer to be refused.
-fn has(target: Target, option: &str) -> bool {
-    target == Target::Cpu || !["window", "chunk", "sinks"].contains(&option)
+fn has(target: Target, pass: Pass, option: &str) -> bool {
+    target == Target::Cpu || pass == Pass::Forward || !["window", "chunk"].contains(&option)
 }
 
 /// Turns on about a third of the variants that the target has.
 fn varied(target: Target, mut case: Case) -> Case {
     let rng = &mut Rng::with_seed(case.seed.rotate_left(17));
     for (name, turn_on) in VARIANTS {
-        if one_in(rng, 3) && has(target, name) {
+        if one_in(rng, 3) && has(target, if case.backward.is_some() { Pass::Backward } else { Pass::Forward }, name) {
             turn_on(&mut case, rng);
         }
     }
@@ -66,18 +66,45 @@ pub fn every_variant_in_training(target: Target) {
 }
 
 pub fn variants_without_kernels_are_refused(target: Target) {
-    for (name, turn_on) in VARIANTS.into_iter().filter(|(name, _)| !has(target, name)) {
+    for (name, turn_on) in VARIANTS.into_iter().filter(|(name, _)| !has(target, Pass::Backward, name)) {
         let mut case = Case::dense(1, 8, 8).trained();
         turn_on(&mut case, &mut Rng::with_seed(0));
         let (data, device) = (&mut Trial::new(target, &case).data, target.device(0));
-        let forward = case.attention().plan(&device, &data.tensors());
-        for refusal in [forward, case.attention().plan(&device, &data.backward_tensors())] {
-            assert_eq!(
-                refusal.unwrap_err(),
-                Error::Unsupported(format!("{name} has no GPU kernel yet; only the CPU runs it"))
-            );
-        }
+        assert_eq!(
+            case.attention().plan(&device, &data.backward_tensors()).unwrap_err(),
+            Error::Unsupported(format!("{name} has no GPU kernel yet; only the CPU runs it"))
+        );
     }
+}
+
+/// Units that start at different keys, and each way in which a table reaches shared memory.
+pub fn bands_and_tables_in_every_tile_class(target: Target) {
+    let window = |left, right| Options { window: (Some(left), right), ..Options::default() };
+    let table = |dtype, varies, arrangement| Some(Table { dtype, varies, arrangement });
+    let (all, shared, by_key) = ([true; 4], [false, true, true, true], [true, false, false, true]);
+    let base = |queries, keys| Case::dense(2, queries, keys).heads(2, 2).widths(32, 32);
+    let ragged = Case::of(Side::packed(&[300, 0, 70]), Side::packed(&[130, 9, 400])).heads(3, 1);
+    let cases = [
+        Case { options: window(100, Some(30)), ..Case::dense(1, 520, 600).heads(1, 1).dropout(0.1).trained() },
+        Case { options: Options { chunk: Some(150), ..Options::default() }, ..ragged.clone() },
+        Case {
+            bias: table(DType::BF16, shared, Contiguous),
+            mask: table(DType::Bool, all, Contiguous),
+            ..base(49, 49)
+        },
+        Case { bias: table(DType::F16, all, PaddedRows(3)), options: window(70, None), ..base(197, 197) },
+        Case {
+            bias: table(DType::F32, all, Contiguous),
+            mask: table(DType::Bool, shared, Contiguous),
+            ..base(70, 144)
+        },
+        Case {
+            bias: table(DType::F32, all, Offset(1)),
+            mask: table(DType::Bool, by_key, Offset(3)),
+            ..ragged.causal()
+        },
+    ];
+    target.each((0..).zip(cases).map(|(seed, case)| Case { seed, ..case }), Trial::verify_every_tile_class);
 }
 
 /// Zero times NaN is NaN, so a block that was multiplied would show.

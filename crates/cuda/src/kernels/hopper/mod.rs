@@ -11,8 +11,6 @@ use super::Structure;
 use super::addressing::Tiles;
 
 const WARPS_PER_GROUP: u32 = WARPGROUP / WARP;
-/// Tiles that the scheduler may have announced at once.
-const LOOKAHEAD: u32 = 3;
 
 /// A tensor, and the ring through which its tiles reach the consumers.
 struct Feed {

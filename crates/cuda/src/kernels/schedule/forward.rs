@@ -1,18 +1,24 @@
 //! The warp that works out a forward CTA's tiles, and describes their units on the board.
 
+use std::ops::Range;
+
 use rapt_core::{Span, Storage};
 use rapt_ptx::*;
 
 use super::packing::{Arrangement, Packer};
 use super::pieces::{Cutter, Piece, SEGMENT_KEYS, quotient_up};
-use super::unit::Fields;
-use super::{Batch, Board, Poster, Tile, UNIT_ROWS, Unit, dense, ragged};
+use super::unit::{Fields, Form};
+use super::{Batch, Board, Poster, Tile, UNIT_ROWS, Unit, Walk, dense, ragged};
 use crate::kernels::lengths::Sight;
 use crate::kernels::partial::Partials;
 use crate::kernels::{Call, Structure};
 
 /// A loader asks for the next tile when it has this many blocks left, which covers the wait for a ticket.
 const NOTICE_BLOCKS: i32 = 3;
+/// Where the keys of a unit that has none start: past all others.
+const NOWHERE: i32 = 1 << 30;
+/// Tiles that the scheduler may have announced at once.
+const LOOKAHEAD: u32 = 3;
 
 /// Whether several CTAs share a tile's keys, and where their partials meet. Any but `Never` also packs heads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +40,30 @@ pub struct Division {
     pub split: Split,
 }
 
+impl Division {
+    /// The shared memory that the board takes outside the header.
+    pub fn board_bytes(self, structure: &Structure) -> u32 {
+        Some(self.depth() * self.tile_bytes(structure)).filter(|&bytes| bytes >= SharedMemory::ALIGNMENT).unwrap_or(0)
+    }
+
+    /// A cluster has one tile, and the record that says so.
+    fn depth(self) -> u32 {
+        if let Split::Cluster(_) = self.split { 2 } else { LOOKAHEAD }
+    }
+
+    fn form(self, structure: &Structure) -> Form {
+        Form { is_long: self.split != Split::Never, has_starts: structure.band.left.or(structure.band.chunk).is_some() }
+    }
+
+    fn tile_bytes(self, structure: &Structure) -> u32 {
+        let bytes = self.units * self.form(structure).bytes();
+        // The header's room is then needed for barriers.
+        let leaves_header =
+            self.units > 1 && (self.form(structure).has_starts || structure.table_routes.iter().next().is_some());
+        if leaves_header { bytes.max(SharedMemory::ALIGNMENT.div_ceil(16 * self.depth()) * 16) } else { bytes }
+    }
+}
+
 enum Order {
     Dense(dense::Order),
     Ragged(ragged::Order),
@@ -43,11 +73,9 @@ enum Splitter {
     Never,
     /// With the binary logarithm of the cluster's size.
     Cluster(I32),
-    /// Pieces are drawn as late as possible: `notice` completes a phase when the loader nears a piece's end.
     Workspace {
         cutter: Cutter,
         partials: Partials,
-        notice: Barrier,
         in_segments: bool,
     },
 }
@@ -60,17 +88,19 @@ pub struct Scheduler {
     block_keys: i32,
     packer: Option<Packer>,
     splitter: Splitter,
+    /// Where tiles are drawn as late as possible, it completes a phase when the loader nears a tile's end.
+    notice: Option<Barrier>,
+    form: Form,
     pub board: Board,
 }
 
 impl Scheduler {
-    /// A scheduler that runs at most `depth` tiles ahead of its `readers`, which are warps.
+    /// A scheduler that runs a few tiles ahead of its `readers`, which are warps.
     pub fn declare(
         parameters: &mut Parameters<Call>,
         shared: &mut SharedMemory,
         structure: &Structure,
-        Division { units, block_keys, split }: Division,
-        depth: u32,
+        division @ Division { units, block_keys, split }: Division,
         readers: u32,
     ) -> Self {
         let (is_dense, splitter) = match split {
@@ -82,11 +112,10 @@ impl Scheduler {
             Split::Workspace(_) => {
                 let cutter = Cutter::declare(parameters, structure, block_keys);
                 let partials = Partials::declare(parameters, structure.v_width, units);
-                let (notice, in_segments) = (shared.barriers(&[1]), structure.batch_invariant);
-                (false, Splitter::Workspace { cutter, partials, notice, in_segments })
+                (false, Splitter::Workspace { cutter, partials, in_segments: structure.batch_invariant })
             }
         };
-        let is_paired = structure.visibility.causal && split == Split::Never;
+        let is_paired = structure.has_diagonal() && split == Split::Never;
         Self {
             order: match is_dense {
                 true => Order::Dense(dense::Order::declare(parameters, is_paired)),
@@ -97,14 +126,21 @@ impl Scheduler {
             units: units as i32,
             block_keys: block_keys as i32,
             packer: (split != Split::Never).then(|| Packer::declare(parameters, structure)),
+            notice: matches!(splitter, Splitter::Workspace { .. }).then(|| shared.barriers(&[1])),
             splitter,
-            board: Board::new(shared, depth, units * Unit::bytes(split != Split::Never), readers),
+            form: division.form(structure),
+            board: Board::new(shared, division.depth(), division.tile_bytes(structure), readers),
         }
     }
 
     /// One of the units of the tile announced at `tile`.
     pub fn unit(&self, tile: &Shared, index: impl Value<i32>) -> Unit {
-        Unit::at(self.record(tile, var(index)), self.packer.is_some())
+        Unit::at(self.record(tile, var(index)), self.form)
+    }
+
+    /// The walk through that tile, for a whole warp.
+    pub fn walk(&self, _tile: &Shared) -> Walk {
+        Walk { block_keys: self.block_keys }
     }
 
     /// One thread calls this before it loads a tile's keys, and [`Scheduler::loading_block`] for each block.
@@ -112,9 +148,9 @@ impl Scheduler {
         self.give_notice(|| keys.le((NOTICE_BLOCKS - 1) * self.block_keys));
     }
 
-    pub fn loading_block(&self, keys_left: I32) {
-        let most = NOTICE_BLOCKS * self.block_keys;
-        self.give_notice(|| keys_left.le(most) & keys_left.gt(most - self.block_keys));
+    pub fn loading_block(&self, keys_left: I32, keys_left_after: I32) {
+        let few = (NOTICE_BLOCKS - 1) * self.block_keys;
+        self.give_notice(|| keys_left.gt(few) & keys_left_after.le(few));
     }
 
     /// The scheduling warp's whole job.
@@ -123,7 +159,7 @@ impl Scheduler {
             let round = var(0);
             let announce = |tile: Tile, piece: Piece| {
                 self.announce(poster, &tile, piece, round);
-                if let Splitter::Workspace { notice, .. } = self.splitter {
+                if let Some(notice) = self.notice {
                     notice.wait(round & 1);
                 }
                 round.set(round + 1);
@@ -150,13 +186,13 @@ impl Scheduler {
     }
 
     fn give_notice(&self, is_due: impl FnOnce() -> Pred) {
-        if let Splitter::Workspace { notice, .. } = self.splitter {
+        if let Some(notice) = self.notice {
             when(is_due(), || notice.arrive());
         }
     }
 
     fn record(&self, tile: &Shared, index: I32) -> Shared {
-        tile.plus(index * Unit::bytes(self.packer.is_some()) as i32)
+        tile.plus(index * self.form.bytes() as i32)
     }
 
     fn arrange(&self, queries: Span<I32>) -> Arrangement {
@@ -166,17 +202,45 @@ impl Scheduler {
         }
     }
 
-    /// The first key of a piece of a tile that sees keys up to `end`, and one past its last.
-    fn keys_of(&self, piece: Piece, end: I32) -> (I32, I32) {
-        let blocks = Divisor::constant(self.block_keys).divide_up(end);
-        let keys = match self.splitter {
-            Splitter::Never => return (var(0), end),
-            Splitter::Cluster(shift) => ((blocks + piece.count - 1) >> shift) * self.block_keys,
-            Splitter::Workspace { in_segments: true, .. } => piece.count.eq(1).select(end, SEGMENT_KEYS),
-            Splitter::Workspace { .. } => quotient_up(blocks, piece.count) * self.block_keys,
+    /// One piece of a tile's keys.
+    fn keys_of(&self, piece: Piece, Range { start, end }: Range<I32>) -> Range<I32> {
+        let blocks = Divisor::constant(self.block_keys).divide_up(end - start);
+        let (origin, keys) = match self.splitter {
+            Splitter::Never => return start..end,
+            Splitter::Cluster(shift) => (start, ((blocks + piece.count - 1) >> shift) * self.block_keys),
+            Splitter::Workspace { in_segments: true, .. } => {
+                (start & -SEGMENT_KEYS, piece.count.eq(1).select(end, SEGMENT_KEYS))
+            }
+            Splitter::Workspace { .. } => (start, quotient_up(blocks, piece.count) * self.block_keys),
         };
-        let first = piece.index * keys;
-        (first, first + (end - first).min(keys).max(0))
+        let first = origin + piece.index * keys;
+        first.max(start)..first + (end - first).min(keys).max(0)
+    }
+
+    /// From the first block of any lane's keys to their last end; nothing, at 0, if no lane has any.
+    fn hull(&self, keys: &Range<I32>) -> Range<I32> {
+        if !self.form.has_starts {
+            return var(0)..across(keys.end, I32::max);
+        }
+        let has_keys = keys.start.lt(keys.end);
+        let end = across(has_keys.select(keys.end, 0), I32::max);
+        self.block_of(across(has_keys.select(keys.start, NOWHERE), I32::min).min(end))..end
+    }
+
+    fn block_of(&self, key: I32) -> I32 {
+        key - Divisor::constant(self.block_keys).divide(key).1
+    }
+
+    /// The keys that a tile has in its piece, and those of each lane's unit, which sees the keys in `seen`.
+    fn share(&self, piece: Piece, seen: Range<I32>) -> [Range<I32>; 2] {
+        let all = self.keys_of(piece, self.hull(&seen));
+        let end = if self.form.is_long { seen.end.min(all.end).max(all.start) } else { seen.end };
+        if !self.form.has_starts {
+            return [all.clone(), all.start..end];
+        }
+        let start = seen.start.max(all.start);
+        let [start, end] = [self.block_of(start), end].map(|key| start.lt(end).select(key, all.start));
+        [all, start..end]
     }
 
     /// Each lane works out one of the tile's units.
@@ -189,10 +253,8 @@ impl Scheduler {
         // A tile may have more places than the stream has units left. Those lie past every row.
         let first_row = index.lt(0).select(queries.room, slab * slab_rows);
         let extent = self.sight.over(queries.len, keys.len);
-        let end = extent.run_key_end(first_row, slab_rows);
-        let [least_end, most_end] = [I32::min, I32::max].map(|extreme| end.reduce_quad(extreme).uniform());
-        let (first_key, tile_key_end) = self.keys_of(piece, most_end);
-        let within_piece = |end: I32| if self.packer.is_some() { end.min(tile_key_end).max(first_key) } else { end };
+        let seen = extent.keys_of(first_row).start..extent.run_key_end(first_row, slab_rows);
+        let [all, own] = self.share(piece, seen);
         let fields = Fields {
             sequence,
             kv_head,
@@ -202,31 +264,40 @@ impl Scheduler {
             head: kv_head * group + member,
             heads: (group - member).min(var(1) << packing),
             packing,
-            first_key,
-            key_end: within_piece(end),
-            common_key_end: within_piece(least_end),
-            tile_key_end,
+            first_key: all.start,
+            key_start: own.start,
+            common_key_start: across(own.start, I32::max),
+            key_end: own.end,
+            common_key_end: across(own.end, I32::min),
+            tile_key_end: all.end,
             piece: piece.index,
             pieces: piece.count,
             entry: piece.slot * self.units + lane(),
         };
-        let vectors = (0..Unit::bytes(self.packer.is_some()) as i32).step_by(16).zip(fields.vectors());
+        let vectors = |form| (0..).step_by(16).zip(fields.vectors(form));
 
         // Consumers take the longest unit in turn, so that none falls ever further behind.
         let seat = (round & 1).eq(0).select(lane(), var(self.units - 1) - lane());
         poster.post(|record| {
             let record = self.record(record, seat);
-            when(lane().lt(self.units), || vectors.clone().for_each(|(at, words)| record.plus(at).store_all(&words)));
+            when(lane().lt(self.units), || {
+                vectors(self.form).for_each(|(at, words)| record.plus(at).store_all(&words))
+            });
         });
         if let Splitter::Workspace { partials, .. } = &self.splitter {
             await_earlier_grids();
             when(lane().lt(self.units) & piece.count.gt(1), || {
                 let record = partials.entry(fields.entry);
-                vectors.for_each(|(at, words)| record.plus(i64::from(at)).store_all(&words));
+                vectors(Unit::SAVED).for_each(|(at, words): (i32, _)| record.plus(i64::from(at)).store_all(&words));
             });
             sync_warp();
         }
     }
+}
+
+/// Combines the values of a tile's units, which the first four lanes hold.
+fn across(own: I32, combine: fn(I32, I32) -> I32) -> I32 {
+    own.reduce_quad(combine).uniform()
 }
 
 /// Gives the entries from `first` on a record of no pieces. All CTAs share the work.

@@ -12,6 +12,7 @@ pub mod packing;
 pub mod pieces;
 pub mod ragged;
 mod unit;
+mod walk;
 
 use rapt_core::{Operand, Pass, Span};
 use rapt_ptx::*;
@@ -20,6 +21,7 @@ pub use board::{Board, Poster};
 pub use dense::Pairing;
 pub use forward::{Division, Scheduler, Split};
 pub use unit::Unit;
+pub use walk::Walk;
 
 use super::faults::{Watch, declare_status};
 use super::lengths::Lengths;

@@ -46,6 +46,8 @@ pub fn longest_piece(
 
 pub struct Cutter {
     block_keys: Divisor,
+    /// The most keys that a tile can have.
+    reach: I32,
     overhead: I32,
     in_segments: bool,
     /// About how many pieces a large batch should make.
@@ -81,6 +83,11 @@ pub struct Allotment {
     slots: I32,
 }
 
+/// One past the segment that holds `key`.
+pub fn segment_end(key: I32) -> I32 {
+    (key & -SEGMENT_KEYS) + SEGMENT_KEYS
+}
+
 pub fn quotient(a: I32, b: I32) -> I32 {
     (a.cast::<u32>() / b.cast::<u32>()).cast()
 }
@@ -103,6 +110,7 @@ impl Cutter {
     pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure, block_keys: u32) -> Self {
         Self {
             block_keys: Divisor::constant(block_keys as i32),
+            reach: parameters.scalar(|call| call.grid(0).pieces.reach as i32),
             overhead: parameters.scalar(|call| call.grid(0).pieces.overhead as i32),
             in_segments: structure.batch_invariant,
             wanted: parameters.divisor(|call| call.grid(0).pieces.wanted.max(1) as i32),
@@ -112,7 +120,7 @@ impl Cutter {
 
     /// Adds each lane's sequence.
     pub fn count(&self, survey: Survey, tiles: I32, keys: I32) {
-        let blocks = self.block_keys.divide_up(keys);
+        let blocks = self.block_keys.divide_up(keys.min(self.reach));
         survey.most.set(survey.most.max(tiles.gt(0).select(blocks, 0).reduce_warp(I32::max)));
         let terms = [keys.min(1), blocks].map(|each| bounded_product(tiles, each));
         for (sum, term) in [survey.tiles, survey.blocks].into_iter().zip(terms) {
@@ -136,6 +144,7 @@ impl Cutter {
 impl Cut<'_> {
     /// Cuts each lane's sequence, unless the workspace is full.
     pub fn allot(&self, tiles: I32, keys: I32) -> Allotment {
+        let keys = keys.min(self.cutter.reach);
         let pieces = quotient_up(self.cutter.block_keys.divide_up(keys), self.longest);
         let pieces = match self.cutter.in_segments {
             true => pieces.gt(1).select(Divisor::constant(SEGMENT_KEYS).divide_up(keys), 1),

@@ -11,8 +11,22 @@ use crate::kernels::scores::{Patch, PatchRows};
 #[derive(Clone, Copy)]
 pub struct Unit {
     words: Words,
-    /// Whether it has the fields of packed heads and of pieces. Without them it has one head, and all its keys.
-    is_long: bool,
+    form: Form,
+}
+
+/// Which of the optional fields a record has.
+#[derive(Clone, Copy)]
+pub(super) struct Form {
+    /// Those of packed heads and of pieces. Without them a unit has one head, and all its keys.
+    pub is_long: bool,
+    /// Those that say where keys start. Without them all of a tile's units start with its piece.
+    pub has_starts: bool,
+}
+
+impl Form {
+    pub fn bytes(self) -> u32 {
+        48 + 16 * (u32::from(self.is_long) + u32::from(self.has_starts))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -32,6 +46,8 @@ pub(super) struct Fields {
     pub heads: I32,
     pub packing: I32,
     pub first_key: I32,
+    pub key_start: I32,
+    pub common_key_start: I32,
     pub key_end: I32,
     pub common_key_end: I32,
     pub tile_key_end: I32,
@@ -41,14 +57,16 @@ pub(super) struct Fields {
 }
 
 impl Fields {
-    /// The record, in vectors. A short one is the first three.
-    pub fn vectors(&self) -> [[I32; 4]; 4] {
-        [
+    /// The record, in vectors.
+    pub fn vectors(&self, form: Form) -> Vec<[I32; 4]> {
+        let short = [
             [self.tile_key_end, self.key_end, self.first_row, self.head],
             [self.queries.start, self.queries.len, self.queries.room, self.sequence],
             [self.keys.start, self.keys.len, self.common_key_end, self.kv_head],
-            [self.first_key, self.packing | self.heads << 16, self.piece | self.pieces << 16, self.entry],
-        ]
+        ];
+        let long = [self.first_key, self.packing | self.heads << 16, self.piece | self.pieces << 16, self.entry];
+        let starts = [self.first_key, self.key_start, self.common_key_start, self.first_key];
+        short.into_iter().chain(form.is_long.then_some(long)).chain(form.has_starts.then_some(starts)).collect()
     }
 }
 
@@ -57,28 +75,41 @@ impl Unit {
     /// The most pieces that a record can count.
     pub const MOST_PIECES: usize = (1 << 15) - 1;
 
-    pub(super) fn bytes(is_long: bool) -> u32 {
-        if is_long { Self::LONG_BYTES } else { 48 }
-    }
+    /// The form that the workspace holds.
+    pub(super) const SAVED: Form = Form { is_long: true, has_starts: false };
 
-    pub(super) fn at(record: Shared, is_long: bool) -> Self {
-        Self { words: Words::Shared(record), is_long }
+    pub(super) fn at(record: Shared, form: Form) -> Self {
+        Self { words: Words::Shared(record), form }
     }
 
     /// Reads a long record from global memory.
     pub fn fetch(record: Global) -> Self {
         let vectors = [0, 16, 32, 48].map(|offset| record.plus(offset).load_all::<i32, 4>());
-        Self { words: Words::Registers(std::array::from_fn(|index| vectors[index / 4][index % 4])), is_long: true }
+        Self { words: Words::Registers(std::array::from_fn(|index| vectors[index / 4][index % 4])), form: Self::SAVED }
     }
 
-    /// The first key of the tile's piece: a multiple of the block.
+    /// The first key of the first block that the tile has in its piece.
     pub fn first_key(self) -> I32 {
-        self.long_word(12, 0)
+        if self.form.has_starts { self.word(12) } else { self.long_word(12, 0) }
     }
 
     /// [`Unit::first_key`], which the assembler then knows to be the same across the warp.
     pub fn uniform_first_key(self) -> I32 {
-        if self.is_long { self.first_key().uniform() } else { self.first_key() }
+        if self.form.is_long || self.form.has_starts { self.first_key().uniform() } else { self.first_key() }
+    }
+
+    /// The first key of this unit's first block.
+    pub fn key_start(self) -> I32 {
+        self.start_word(1).unwrap_or_else(|| self.first_key())
+    }
+
+    pub fn uniform_key_start(self) -> I32 {
+        self.start_word(1).map_or_else(|| self.uniform_first_key(), I32::uniform)
+    }
+
+    /// The latest start among the tile's units, if they can differ.
+    pub fn common_key_start(self) -> Option<I32> {
+        self.start_word(2)
     }
 
     /// One past the piece's last key that any unit of the tile sees. This and the next two are never below the first key.
@@ -117,7 +148,7 @@ impl Unit {
 
     /// The head of a row, or the unit's last if the row has none.
     pub fn head_of(self, row: I32) -> I32 {
-        if self.is_long { self.head() + self.member(row).min(self.heads() - 1) } else { self.head() }
+        if self.form.is_long { self.head() + self.member(row).min(self.heads() - 1) } else { self.head() }
     }
 
     pub fn has_head_of(self, row: I32) -> Pred {
@@ -153,7 +184,7 @@ impl Unit {
     /// The place of the block at `first_key`, in the 16 rows from `warp_row`.
     pub fn patch(self, sight: Sight, warp_row: I32, first_key: I32) -> Patch {
         let own = [0, 1].map(|row| warp_row + Accumulator::row_in_warp(row));
-        let rows = match self.is_long {
+        let rows = match self.form.is_long {
             true => PatchRows::Packed {
                 heads: own.map(|row| self.head_of(row)),
                 queries: own.map(|row| self.query_of(row)),
@@ -189,8 +220,12 @@ impl Unit {
         row & ((var(1) << self.packing()) - 1)
     }
 
+    fn start_word(self, index: usize) -> Option<I32> {
+        self.form.has_starts.then(|| self.word(self.form.bytes() as usize / 4 - 4 + index))
+    }
+
     fn long_word(self, index: usize, otherwise: i32) -> I32 {
-        if self.is_long { self.word(index) } else { var(otherwise) }
+        if self.form.is_long { self.word(index) } else { var(otherwise) }
     }
 
     fn word(self, index: usize) -> I32 {

@@ -1,5 +1,7 @@
 //! The warps that load blocks of keys and of values, from contiguous memory or from pages.
 
+use std::ops::Range;
+
 use rapt_core::Operand;
 use rapt_ptx::*;
 
@@ -8,7 +10,7 @@ use super::{Cta, Tiling};
 use crate::kernels::addressing::{Rows, Tiles};
 use crate::kernels::hopper::WARPS_PER_GROUP;
 use crate::kernels::pages::{POISON, PageTable, PagedRows, Paging, Place};
-use crate::kernels::schedule::Unit;
+use crate::kernels::schedule::{Unit, Walk};
 use crate::kernels::{Call, Structure};
 
 /// A ring of blocks, and where they come from.
@@ -141,30 +143,35 @@ impl Cta<'_> {
     /// The copy engine would otherwise keep the first product waiting behind later blocks.
     pub(super) fn load_in_order(&self) {
         let [k, v] = [Some(&self.k), self.v.as_ref()].map(|blocks| blocks.map(Blocks::contiguous_loader));
-        self.load_queries(|unit| {
-            let (start, keys, block) = (unit.first_key(), self.keys_of(unit), self.tiling.block_keys as i32);
+        self.load_queries(|unit, walk| {
+            let (start, keys) = (unit.first_key(), self.keys_of(unit));
             move || {
-                self.each_block(start, keys.count + block, |first_key| {
-                    k.iter().for_each(|load| when(first_key.lt(keys.count), || load(keys, first_key)));
-                    v.iter().for_each(|load| when(first_key.gt(start), || load(keys, first_key - block)));
+                k.iter().for_each(|load| when(start.lt(keys.count), || load(keys, start)));
+                walk.each(start..keys.count, |first_key, next_key| {
+                    k.iter().for_each(|load| when(next_key.lt(keys.count), || load(keys, next_key)));
+                    v.iter().for_each(|load| load(keys, first_key));
                 })
             }
         });
     }
 
-    /// A loading warp's whole job, or one thread's if keys are contiguous. The one that `paces` tells the scheduler
-    /// how far it has got.
-    pub(super) fn load_blocks(&self, blocks: &Blocks, paces: bool) {
+    /// One thread's whole job. The one that `paces` tells the scheduler how far it has got.
+    pub(super) fn load_contiguous(&self, blocks: &[&Blocks], paces: bool) {
+        let loaders: Vec<_> = blocks.iter().map(|blocks| blocks.contiguous_loader()).collect();
+        self.scheduler.board.each_tile_alone(|tile| {
+            let (unit, walk) = (self.scheduler.unit(tile, 0), self.scheduler.walk(tile));
+            let (first_key, keys) = (unit.first_key(), self.keys_of(unit));
+            await_earlier_grids();
+            self.each_load(walk, first_key..keys.count, var(paces), |first_key, _| {
+                loaders.iter().for_each(|load| load(keys, first_key));
+            });
+        });
+    }
+
+    /// Likewise, for a whole warp.
+    pub(super) fn load_paged(&self, blocks: &Blocks, paces: bool) {
         match &blocks.route {
-            Route::Contiguous(_) => {
-                let load = blocks.contiguous_loader();
-                self.scheduler.board.each_tile_alone(|tile| {
-                    let unit = self.scheduler.unit(tile, 0);
-                    let (first_key, keys) = (unit.first_key(), self.keys_of(unit));
-                    await_earlier_grids();
-                    self.each_load(first_key, keys.count, var(paces), |first_key| load(keys, first_key));
-                });
-            }
+            Route::Contiguous(_) => unreachable!("contiguous keys are loaded by one thread"),
             Route::Runs(table, parts) => {
                 when(elect(), || parts.iter().for_each(|(tiles, _)| tiles.warm()));
                 let rows = [(lane() * parts[0].0.box_rows()).min(blocks.shape.rows as i32 - 1)];
@@ -209,9 +216,9 @@ impl Cta<'_> {
             let look_up = |first_key: I32| rows.iter().map(move |&row| table.look_up(keys, first_key + row));
             let load = || {
                 let listings: Vec<_> = look_up(first_key).collect();
-                self.each_load(first_key, keys.count, paces, |first_key| {
+                self.each_load(self.scheduler.walk(tile), first_key..keys.count, paces, |first_key, next_key| {
                     let places: Vec<_> = listings.iter().map(|listing| table.check(keys, listing.copy())).collect();
-                    let next = look_up(first_key + self.tiling.block_keys as i32);
+                    let next = look_up(next_key);
                     listings.iter().zip(next).for_each(|(listing, next)| listing.set(next));
                     copy(sender.acquire(), keys, first_key, &places);
                     sync_warp();
@@ -227,11 +234,11 @@ impl Cta<'_> {
         Rows { count: unit.tile_key_end(), ..rows }
     }
 
-    fn each_load(&self, start: I32, end: I32, paces: Pred, load: impl FnOnce(I32)) {
-        when(paces, || self.scheduler.loading_tile(end - start));
-        self.each_block(start, end, |first_key| {
-            when(paces, || self.scheduler.loading_block(end - first_key));
-            load(first_key);
+    fn each_load(&self, walk: Walk, keys: Range<I32>, paces: Pred, load: impl FnOnce(I32, I32)) {
+        when(paces, || self.scheduler.loading_tile(keys.end - keys.start));
+        walk.each(keys.clone(), |first_key, next_key| {
+            when(paces, || self.scheduler.loading_block(keys.end - first_key, keys.end - next_key));
+            load(first_key, next_key);
         });
     }
 }

@@ -8,6 +8,7 @@ mod queries;
 mod relay;
 mod scoring;
 mod segments;
+mod tables;
 mod tiling;
 
 use rapt_ptx::*;
@@ -15,15 +16,16 @@ use rapt_ptx::*;
 pub use segments::Segments;
 pub use tiling::Tiling;
 
-use super::{LOOKAHEAD, WARPS_PER_GROUP};
+use super::WARPS_PER_GROUP;
 use crate::kernels::dropout::Dropout;
-use crate::kernels::schedule::{Division, Scheduler, Split};
+use crate::kernels::schedule::{Scheduler, Split};
 use crate::kernels::scores::Scores;
 use crate::kernels::{Call, Structure};
 use blocks::Blocks;
 use output::Output;
 use queries::Queries;
 use relay::Relay;
+use tables::Table;
 
 /// What all of a CTA's warps share.
 struct Cta<'a> {
@@ -34,6 +36,7 @@ struct Cta<'a> {
     k: Blocks,
     /// Absent if the values are in the keys' buffers.
     v: Option<Blocks>,
+    tables: Vec<Table>,
     scores: Scores,
     dropout: Option<Dropout>,
     relay: Option<Relay>,
@@ -65,14 +68,15 @@ impl<'a> Cta<'a> {
         // The rings lie side by side, from the queries' on.
         let q = Queries::declare(parameters, shared, structure, tiling);
         let (k, v) = Blocks::declare(parameters, shared, structure, tiling);
-        let readers = consumer_warps + if has_one_loader(structure, tiling) { 1 } else { 2 + u32::from(v.is_some()) };
-        let division = Division { units: tiling.consumers, block_keys: tiling.block_keys, split: tiling.split };
-        let depth = if let Split::Cluster(_) = tiling.split { 2 } else { LOOKAHEAD };
+        let tables = Table::declare(parameters, shared, structure, tiling);
+        let other_loaders =
+            if has_one_loader(structure, tiling) { 0 } else { 1 + u32::from(v.is_some() || !tables.is_empty()) };
+        let readers = consumer_warps + 1 + other_loaders;
         let scores = Scores::declare(parameters, structure);
         Self {
             structure,
             tiling,
-            scheduler: Scheduler::declare(parameters, shared, structure, division, depth, readers),
+            scheduler: Scheduler::declare(parameters, shared, structure, tiling.division(), readers),
             dropout: Dropout::declare(parameters, structure),
             relay: (tiling.columns(structure).len() > 1).then(|| Relay::declare(shared, tiling.block_keys)),
             segments: structure.batch_invariant.then(|| Segments::declare(parameters, structure, tiling)),
@@ -81,27 +85,33 @@ impl<'a> Cta<'a> {
             q,
             k,
             v,
+            tables,
         }
     }
 
     /// The whole job of one of the three loading warps.
     fn load(&self, warp: I32) {
-        let load_blocks = || {
-            let load_values = || self.v.iter().for_each(|values| self.load_blocks(values, false));
-            branch(warp.eq(0), || self.load_blocks(&self.k, true), load_values);
+        let queries = || self.load_queries(|_, _| || {});
+        let blocks = |load: &dyn Fn(&Blocks, bool)| {
+            branch(warp.eq(0), || load(&self.k, true), || self.v.iter().for_each(|values| load(values, false)));
         };
+        let contiguous = |blocks: &Blocks, paces| self.load_contiguous(&[blocks], paces);
         // Only a thread that is elected before anything else diverges gets uniform registers.
         match self.structure.paging {
             None if has_one_loader(self.structure, self.tiling) => {
                 when(warp.eq(0), || when(elect(), || self.load_in_order()))
             }
-            None => when(elect(), || branch(warp.eq(1), || self.load_queries(|_| || {}), load_blocks)),
-            Some(_) => branch(warp.eq(1), || when(elect(), || self.load_queries(|_| || {})), load_blocks),
+            None if self.tables.is_empty() => when(elect(), || branch(warp.eq(1), queries, || blocks(&contiguous))),
+            None => {
+                let both: Vec<_> = [&self.k].into_iter().chain(&self.v).collect();
+                let others = || when(elect(), || branch(warp.eq(1), queries, || self.load_contiguous(&both, true)));
+                branch(warp.eq(2), || self.load_tables(), others);
+            }
+            Some(_) => branch(
+                warp.eq(1),
+                || when(elect(), queries),
+                || blocks(&|blocks, paces| self.load_paged(blocks, paces)),
+            ),
         }
-    }
-
-    /// Runs `body` on the first key of each block from `start` up to `end`.
-    fn each_block(&self, start: I32, end: I32, body: impl FnOnce(I32)) {
-        for_each(start, end, self.tiling.block_keys as i32, body);
     }
 }

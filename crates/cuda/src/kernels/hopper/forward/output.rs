@@ -93,7 +93,8 @@ impl Output {
         let (results, first) = (&self.results, unit.query_of(seat.first_row));
         when(first.lt(unit.queries().room).any_in_warp(), || {
             self.clear_blank_rows(unit, seat, out, totals);
-            out.scale_rows(totals.factors.map(|factor| results.final_factor(factor)));
+            let totals = results.finish_totals(unit, [0, 1].map(|index| seat.row(index)), totals);
+            out.scale_rows(totals.factors);
             let direct = || {
                 for index in 0..2 {
                     let row = results.row(unit, seat.row(index));

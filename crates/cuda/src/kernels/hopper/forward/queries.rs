@@ -6,8 +6,8 @@ use rapt_ptx::*;
 use super::{Cta, Tiling};
 use crate::kernels::addressing::{Rows, Tiles};
 use crate::kernels::hopper::WARPS_PER_GROUP;
-use crate::kernels::schedule::pieces::SEGMENT_KEYS;
-use crate::kernels::schedule::{Split, Unit};
+use crate::kernels::schedule::pieces::segment_end;
+use crate::kernels::schedule::{Split, Unit, Walk};
 use crate::kernels::{Call, Structure};
 
 /// The tensors that make up a tile, each with the offset of its first panel.
@@ -62,17 +62,17 @@ impl Queries {
 }
 
 impl Cta<'_> {
-    /// One thread's whole job. `prepare` is given one of a tile's units, and returns what follows the tile's queries.
-    pub(super) fn load_queries<F: FnOnce()>(&self, prepare: impl FnOnce(Unit) -> F) {
+    /// One thread's whole job. `prepare` is given one of a tile's units and its walk, and returns what follows its queries.
+    pub(super) fn load_queries<F: FnOnce()>(&self, prepare: impl FnOnce(Unit, Walk) -> F) {
         let Queries { ring, plain, packed, .. } = &self.q;
         let senders: Vec<_> = (0..self.tiling.consumers as i32).map(|index| ring.nth(var(index)).sender()).collect();
         plain.iter().chain(packed).for_each(|(tiles, _)| tiles.warm());
         self.output.warm();
         self.scheduler.board.each_tile_alone(|tile| {
-            let each_unit = |first_key: I32, body: &dyn Fn(&Sender, Unit, Rows)| {
+            let each_unit = |has_keys: &dyn Fn(Unit) -> Pred, body: &dyn Fn(&Sender, Unit, Rows)| {
                 for (index, sender) in (0..).zip(&senders) {
                     let unit = self.scheduler.unit(tile, index);
-                    when(unit.key_end().gt(first_key), || {
+                    when(has_keys(unit), || {
                         body(
                             sender,
                             unit,
@@ -81,19 +81,25 @@ impl Cta<'_> {
                     });
                 }
             };
-            let any = self.scheduler.unit(tile, 0);
-            let then = prepare(any);
+            let (any, walk) = (self.scheduler.unit(tile, 0), self.scheduler.walk(tile));
+            let (then, has_keys) = (prepare(any, walk), |unit: Unit| unit.key_end().gt(unit.key_start()));
             if self.tiling.q_slots == 1 && packed.is_empty() {
                 // The slot comes free only just before it is needed again.
-                each_unit(any.first_key(), &|_, unit, rows| {
+                each_unit(&has_keys, &|_, unit, rows| {
                     plain.iter().for_each(|(tiles, _)| tiles.prefetch(rows, unit.first_row()));
                 });
             }
-            let fill =
-                |first_key| each_unit(first_key, &|sender, unit, rows| self.q.fill(sender.acquire(), unit, rows));
-            match self.segments {
-                Some(_) => for_each(any.first_key(), any.tile_key_end(), SEGMENT_KEYS, fill),
-                None => fill(any.first_key()),
+            let fill = |sender: &Sender, unit, rows| self.q.fill(sender.acquire(), unit, rows);
+            if self.segments.is_none() {
+                each_unit(&has_keys, &fill);
+            } else {
+                let first_key = any.first_key();
+                repeat(|exit| {
+                    exit.when(first_key.ge(any.tile_key_end()));
+                    let end = segment_end(first_key);
+                    each_unit(&|unit| unit.key_end().min(end).gt(unit.key_start().max(first_key)), &fill);
+                    first_key.set(walk.from(end, any.tile_key_end()));
+                });
             }
             then();
         });

@@ -1,38 +1,84 @@
 //! Turns a warp's products into the softmax's input.
 
+use std::ops::Range;
+
+use rapt_core::Operand;
 use rapt_ptx::*;
 
+use super::Cta;
+use super::tables::corner;
 use crate::kernels::schedule::Unit;
-use crate::kernels::scores::{ScoreBlock, Scores};
+use crate::kernels::scores::{Patch, ScoreBlock};
+
+/// With this many registers to spare after its entries, a block's lookups are started before its products are ready.
+const ROOM_TO_FETCH: i32 = 48;
 
 /// A warp's 16 rows of a unit.
 pub struct WarpScores<'a> {
-    scores: &'a Scores,
+    cta: &'a Cta<'a>,
     unit: Unit,
     warp_row: I32,
+    /// The warp's end of each table's ring, and the shift of the unit's tiles.
+    tables: Vec<(&'a Receiver, I32)>,
+}
+
+/// A block whose products are not ready yet.
+pub struct Awaited<'a> {
+    block: ScoreBlock<'a>,
+    /// Where each table's tile will be.
+    tiles: Vec<Shared>,
 }
 
 impl<'a> WarpScores<'a> {
-    pub fn new(scores: &'a Scores, unit: Unit, warp_row: I32) -> Self {
-        Self { scores, unit, warp_row }
+    pub fn new(cta: &'a Cta, receivers: &'a [Receiver], unit: Unit, warp_row: I32) -> Self {
+        let shifts = cta.tables.iter().map(|table| table.tiles.shift(corner(unit, var(0))));
+        Self { cta, unit, warp_row, tables: receivers.iter().zip(shifts).collect() }
     }
 
-    /// Every row of the warp sees every key before this one.
-    pub fn shared_end(&self) -> I32 {
-        self.unit.extent(self.scores.sight).key_end(self.unit.query_of(self.warp_row)).uniform()
+    /// The keys that position shows to every row of the warp.
+    pub fn shared_keys(&self) -> Range<I32> {
+        let sight = self.cta.scores.sight;
+        let keys_of = |row: i32| self.unit.extent(sight).keys_of(self.unit.query_of(self.warp_row + row));
+        (if sight.has_first_key() { keys_of(15).start.uniform() } else { var(0) })..keys_of(0).end.uniform()
     }
 
-    /// Starts reading what the block at `first_key` needs, before its products are ready.
-    pub fn fetch(&self, first_key: I32, columns: u32) -> ScoreBlock<'a> {
-        self.scores.block(self.unit.patch(self.scores.sight, self.warp_row, first_key), columns).fetch(true)
+    /// Starts reading what the block at `first_key` needs.
+    pub fn fetch(&self, first_key: I32, columns: u32) -> Awaited<'a> {
+        let Cta { structure, tiling, scores, tables, .. } = self.cta;
+        let tiles: Vec<_> = tables.iter().map(|_| Shared(Reg::undefined())).collect();
+        let mut block = scores.block(self.patch(first_key), columns);
+        for ((table, &tile), &(_, shift)) in tables.iter().zip(&tiles).zip(&self.tables) {
+            block = block.supplied(table.operand, table.tiles.reader(tile, shift, [self.warp_row, var(0)], false));
+        }
+        let has_room = tiling.spare_registers(structure) >= ROOM_TO_FETCH + tiling.block_keys as i32 / 2;
+        Awaited {
+            block: if has_room || tiling.direct_entries(structure) > 0 { block.fetch(true) } else { block },
+            tiles,
+        }
     }
 
-    pub fn modify(&self, products: &Accumulator, block: &ScoreBlock, shared_end: I32) {
-        let first_key = block.patch.first_column;
-        block.modify(products);
-        block.mask(products);
-        when((first_key + products.columns() as i32).gt(shared_end), || {
-            self.unit.patch(self.scores.sight, self.warp_row, first_key).hide(products)
-        });
+    pub fn modify(&self, products: &Accumulator, awaited: Awaited, shared_keys: &Range<I32>) {
+        let first_key = awaited.block.patch.first_column;
+        self.with_tile(Operand::Bias, &awaited, || awaited.block.modify(products));
+        self.with_tile(Operand::Mask, &awaited, || awaited.block.mask(products));
+        let mut is_cut = (first_key + products.columns() as i32).gt(shared_keys.end);
+        if self.cta.scores.sight.has_first_key() {
+            is_cut = is_cut | first_key.lt(shared_keys.start);
+        }
+        when(is_cut, || self.patch(first_key).hide(products));
+    }
+
+    /// Runs `read` while the block's tile of a table is there, if that passes through shared memory.
+    fn with_tile(&self, operand: Operand, awaited: &Awaited, read: impl FnOnce()) {
+        let Some(index) = self.cta.tables.iter().position(|table| table.operand == operand) else { return read() };
+        let slot = self.tables[index].0.wait();
+        awaited.tiles[index].0.set(slot.data().0);
+        read();
+        sync_warp();
+        slot.release();
+    }
+
+    fn patch(&self, first_key: I32) -> Patch {
+        self.unit.patch(self.cta.scores.sight, self.warp_row, first_key)
     }
 }

@@ -5,8 +5,8 @@ use rapt_ptx::*;
 use super::{Cta, Tiling};
 use crate::kernels::hopper::WARPS_PER_GROUP;
 use crate::kernels::partial::{Fold, VECTOR_BYTES, masses};
-use crate::kernels::schedule::Unit;
-use crate::kernels::schedule::pieces::SEGMENT_KEYS;
+use crate::kernels::schedule::pieces::segment_end;
+use crate::kernels::schedule::{Unit, Walk};
 use crate::kernels::softmax::Totals;
 use crate::kernels::{Call, Structure};
 
@@ -42,18 +42,19 @@ impl Segments {
         &self,
         cta: &Cta,
         unit: Unit,
+        walk: Walk,
         warp: I32,
         out: &Accumulator,
         attend: impl FnOnce(I32, I32) -> Totals,
     ) -> Totals {
-        let (totals, first_key) = (Totals::blank(), unit.uniform_first_key());
+        let (totals, first_key) = (Totals::blank(), unit.uniform_key_start());
         repeat(|exit| {
-            totals.set(attend(first_key, unit.key_end().uniform().min(first_key + SEGMENT_KEYS)));
+            totals.set(attend(first_key, unit.key_end().uniform().min(segment_end(first_key))));
             exit.when(unit.pieces().uniform().gt(1));
-            let is_last = (first_key + SEGMENT_KEYS).ge(unit.key_end().uniform());
-            self.fold(cta, warp, out, totals, first_key.eq(0), is_last);
+            let is_last = segment_end(first_key).ge(unit.key_end().uniform());
+            self.fold(cta, warp, out, totals, first_key.eq(unit.uniform_key_start()), is_last);
             exit.when(is_last);
-            first_key.set(first_key + SEGMENT_KEYS);
+            first_key.set(walk.from(segment_end(first_key), unit.key_end().uniform()));
         });
         totals
     }

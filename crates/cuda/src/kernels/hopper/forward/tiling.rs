@@ -13,10 +13,13 @@ use crate::kernels::Structure;
 use crate::kernels::hopper::{Crew, WARPS_PER_GROUP, fits_shared_among};
 use crate::kernels::pages::Paging;
 use crate::kernels::schedule::pieces::SEGMENT_KEYS;
-use crate::kernels::schedule::{Split, UNIT_ROWS};
+use crate::kernels::schedule::{Division, Split, UNIT_ROWS};
+use crate::kernels::tables::TableLayout;
 
 /// The most columns that one warpgroup can sum.
 const MOST_COLUMNS: u32 = 256;
+/// The registers beside its matrices without which a consumer cannot be assembled.
+const LEAST_SPARE: i32 = 24;
 
 /// How a forward kernel divides its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,6 +34,10 @@ pub struct Tiling {
     pub stages: u32,
     /// Units of queries that it holds for each consumer.
     pub q_slots: u32,
+    /// Tiles of the mask, and of the bias, that it holds for each consumer; with 0, threads read their own entries.
+    pub table_stages: u32,
+    /// Whether the softmax finds each block's maxima, instead of keeping stale ones.
+    pub is_eager: bool,
     /// Whether consumers take turns at the tensor cores.
     pub takes_turns: bool,
     /// Whether a block's softmax runs while the same warpgroup's product with values is in flight.
@@ -39,7 +46,7 @@ pub struct Tiling {
     pub staged_panels: u32,
     /// The layout of tiles in shared memory. Narrower ones waste less of it on odd widths.
     pub swizzle: Swizzle,
-    /// CTAs that fit on a multiprocessor: 1, or 2 up to width 128. With 2, a call's CTAs can start before the last call's have ended.
+    /// CTAs that fit on a multiprocessor: 1 to 4. A class that splits leaves its second place to the next call.
     pub residents: u32,
     /// Whether CTAs share the keys of a tile. Its number is a launch argument.
     pub split: Split,
@@ -96,10 +103,14 @@ impl Tiling {
             && self.narrow_keys < self.block_keys
             && self.narrow_keys.is_multiple_of(16)
             && (self.consumers > 1 || !self.takes_turns)
-            && (1..=4).contains(&self.stages)
+            && (1..=8).contains(&self.stages)
+            && self.table_stages <= 4
+            && (self.table_stages == 0
+                || self.split == Split::Never && structure.paging.is_none() && !self.tables(structure).is_empty())
             && (1..=2).contains(&self.q_slots)
             && (self.staged_panels == 0 || structure.can_stage_out())
-            && (self.residents == 1 || self.residents == 2 && self.consumers == 1 && structure.v_width <= 128)
+            && (self.residents == 1
+                || self.residents * self.consumers <= 4 && self.spare_registers(structure) >= LEAST_SPARE)
             && (!is_wide || self.consumers == 1 && self.narrow_keys == 0 && self.staged_panels == 0)
             && !(self.is_serial(structure) && (self.overlap || self.takes_turns))
             && splits_soundly
@@ -130,12 +141,31 @@ impl Tiling {
         let consumers = self.consumers * self.columns(structure).len() as u32;
         // Copying pages row by row takes the next larger share that leaves no register unused.
         let producer_registers = match (consumers, structure.paging == Some(Paging::Rows)) {
+            (1, _) if self.residents > 2 => 32,
             (1, _) | (2, true) => 40,
+            (2, false) if self.table_stages > 0 && self.residents == 1 => 40,
             (2, false) => 24,
             (_, false) => 32,
             (_, true) => 56,
         };
         Crew { consumers, producer_registers, assistant_registers: None }
+    }
+
+    /// The tables that pass through shared memory.
+    pub(crate) fn tables(self, structure: &Structure) -> Vec<(Operand, TableLayout)> {
+        let layout =
+            |operand| Some((operand, TableLayout::of(structure, operand, [UNIT_ROWS as u32, self.block_keys])?));
+        [Operand::Bias, Operand::Mask].into_iter().filter(|_| self.table_stages > 0).filter_map(layout).collect()
+    }
+
+    /// The registers that the entries of the other tables take, while they are on their way.
+    pub(crate) fn direct_entries(self, structure: &Structure) -> i32 {
+        let tables = [Operand::Bias, Operand::Mask].into_iter().filter(|&operand| structure.has(operand)).count();
+        (tables - self.tables(structure).len()) as i32 * self.block_keys as i32 / 2
+    }
+
+    pub(super) fn division(self) -> Division {
+        Division { units: self.consumers, block_keys: self.block_keys, split: self.split }
     }
 
     /// The first column of q and k in their tiles.
@@ -171,7 +201,7 @@ impl Tiling {
     }
 
     /// The rings of queries, keys and values, and then the rest.
-    fn buffers(self, structure: &Structure) -> [u32; 5] {
+    fn buffers(self, structure: &Structure) -> [u32; 7] {
         let Shapes { q, k, v, out } = self.shapes(structure);
         [
             self.consumers * self.q_slots * q.bytes(),
@@ -179,6 +209,10 @@ impl Tiling {
             if structure.is_latent() { 0 } else { self.stages * v.bytes() },
             self.consumers * WARPS_PER_GROUP * out.bytes(),
             if structure.v_width > MOST_COLUMNS { Relay::bytes(self.block_keys) } else { 0 },
+            self.consumers
+                * self.table_stages
+                * self.tables(structure).iter().map(|(_, layout)| layout.bytes()).sum::<u32>(),
+            self.division().board_bytes(structure),
         ]
     }
 }
@@ -187,7 +221,7 @@ impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}x{} tiles, {} stages", self.consumers * UNIT_ROWS as u32, self.block_keys, self.stages)?;
         if self.residents > 1 {
-            f.write_str(", half a multiprocessor each")?;
+            write!(f, ", {} on a multiprocessor", self.residents)?;
         }
         match self.split {
             Split::Never | Split::Cluster(1) | Split::Workspace(0) => Ok(()),

@@ -1,0 +1,327 @@
+//! Brings tiles of a dense mask or bias through shared memory, and reads them as an accumulator's entries.
+//!
+//! Entries outside the table are zeros or copies of others: they belong to scores that are hidden anyway.
+
+use std::cell::Cell;
+
+use rapt_core::{DType, Operand, Operands, Problem, View};
+use rapt_ptx::device::{Swizzle, TensorMap};
+use rapt_ptx::ir::Half;
+use rapt_ptx::warp::load_matrices;
+use rapt_ptx::*;
+
+use super::addressing::{Elements, is_tileable};
+use super::scores::Term;
+use super::{Call, Structure};
+
+/// Rows this many apart lie alike in their chunks, whatever the stride.
+const PERIOD: i32 = CHUNK_BYTES;
+
+/// How a table whose rows are contiguous is copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Route {
+    /// By the copy engine, into swizzled panels.
+    Tensor,
+    /// With `cp.async`, as the aligned chunks that cover each row. Readers make up for where the row starts.
+    Rows,
+    /// Likewise, where all queries share one row.
+    OneRow,
+}
+
+impl Route {
+    /// Those of the problem's mask and bias.
+    pub fn all(problem: &Problem) -> Operands<Self> {
+        let route = |operand| Some((operand, Self::of(problem.views.get(operand)?)?));
+        [Operand::Mask, Operand::Bias].into_iter().filter_map(route).collect()
+    }
+
+    fn of(view: &View) -> Option<Self> {
+        match view.strides {
+            _ if view.dtype == DType::F64 || view.shape.contains(&0) => None,
+            [.., 0, 1] => Some(Self::OneRow),
+            [.., 1] if is_tileable(view) => Some(Self::Tensor),
+            [.., 1] => Some(Self::Rows),
+            _ => None,
+        }
+    }
+}
+
+/// A tile's first entry. Its key is a multiple of 16.
+#[derive(Clone, Copy)]
+pub struct Corner {
+    pub sequence: I32,
+    pub head: I32,
+    pub query: I32,
+    pub key: I32,
+}
+
+/// How a tile lies in shared memory.
+#[derive(Clone, Copy)]
+pub struct TableLayout {
+    route: Route,
+    dtype: DType,
+    queries: u32,
+    row_bytes: u32,
+}
+
+impl TableLayout {
+    /// For tiles of this many queries and keys, both multiples of 16; absent if the table must stay in global memory.
+    pub fn of(structure: &Structure, operand: Operand, [queries, keys]: [u32; 2]) -> Option<Self> {
+        let (route, dtype) = (*structure.table_routes.get(operand)?, structure.dtypes[operand]);
+        let queries = if route == Route::OneRow { 1 } else { queries };
+        Some(Self { route, dtype, queries, row_bytes: keys * dtype.bytes() as u32 })
+    }
+
+    /// The size of a slot.
+    pub fn bytes(self) -> u32 {
+        let bytes =
+            if self.route == Route::Tensor { self.panels().bytes() } else { self.queries * self.pitch() as u32 };
+        bytes.next_multiple_of(SharedMemory::ALIGNMENT)
+    }
+
+    /// The tile as if its bytes were 16-bit elements.
+    fn panels(self) -> TileShape {
+        let divides = |swizzle: &Swizzle| self.row_bytes.is_multiple_of(*swizzle as u32);
+        let swizzle = [Swizzle::B128, Swizzle::B64].into_iter().find(divides).unwrap_or(Swizzle::B32);
+        TileShape::holding(self.queries, self.row_bytes / 2, swizzle)
+    }
+
+    /// A row that starts inside a chunk takes one more.
+    fn pitch(self) -> i32 {
+        self.row_bytes as i32 + CHUNK_BYTES
+    }
+
+    fn entry_bytes(self) -> i32 {
+        self.dtype.bytes() as i32
+    }
+}
+
+pub struct TableTiles {
+    pub layout: TableLayout,
+    source: Source,
+    /// The table's last query and key. Bad lengths may reach past them.
+    last: [I32; 2],
+}
+
+enum Source {
+    /// With the table's last sequence and head, to which those of a broadcast axis are lowered.
+    Map(TensorMapParameter, [I32; 2]),
+    Rows(Elements),
+}
+
+impl TableTiles {
+    pub fn declare(parameters: &mut Parameters<Call>, operand: Operand, layout: TableLayout) -> Self {
+        let mut last = |axis: usize| parameters.scalar(move |call| call.tensor(operand).1.shape[axis] as i32 - 1);
+        let (matrices, last) = ([last(0), last(1)], [last(2), last(3)]);
+        let source = match layout.route {
+            Route::Tensor => {
+                Source::Map(parameters.tensor_map(move |call| tensor_map(call, operand, layout)), matrices)
+            }
+            Route::Rows | Route::OneRow => Source::Rows(Elements::declare(parameters, operand)),
+        };
+        Self { layout, source, last }
+    }
+
+    /// Readies the warp that fills slots.
+    pub fn warm(&self) {
+        if let Source::Map(map, _) = self.source {
+            when(elect(), || map.warm());
+        }
+    }
+
+    /// What `done` must expect for each [`TableTiles::load`].
+    pub fn expected_bytes(&self) -> u32 {
+        if let Source::Map(..) = self.source { self.layout.panels().bytes() } else { 0 }
+    }
+
+    /// Starts copying a tile. A whole warp calls it, then arrives at `done`, and calls [`TableTiles::finish`] at last.
+    pub fn load(&self, to: Shared, done: Barrier, corner: Corner) {
+        let corner = self.inside(corner);
+        match &self.source {
+            Source::Map(map, [last_sequence, last_head]) => when(elect(), || {
+                let shape = self.layout.panels();
+                let (sequence, head) = (corner.sequence.min(*last_sequence), corner.head.min(*last_head));
+                for panel in 0..shape.panels() as i32 {
+                    let further = panel * shape.row_bytes() as i32 / self.layout.entry_bytes();
+                    let at = [(corner.key + further).min(self.last_start()), corner.query, head, sequence, var(0)];
+                    map.load_box(to.plus(panel * shape.panel_bytes() as i32), at, done);
+                }
+            }),
+            Source::Rows(elements) => {
+                self.copy_rows(elements, to, corner);
+                sync_warp();
+                done.count_copies();
+            }
+        }
+        sync_warp();
+    }
+
+    pub fn finish(&self) {
+        if let Source::Rows(_) = self.source {
+            await_copies();
+        }
+    }
+
+    /// What readers need to know of a tile. It is the same for all tiles of the same queries.
+    pub fn shift(&self, corner: Corner) -> I32 {
+        match &self.source {
+            Source::Map(..) => var(0),
+            Source::Rows(elements) => within_chunk(self.first_row(elements, self.inside(corner)).0),
+        }
+    }
+
+    /// A thread's entries of a warp's block, by row and index as in an [`Accumulator`]. The block starts at these
+    /// multiples of 16 in the tile, and its rows are queries or, if `transposed`, keys. A reader serves one branch.
+    pub fn reader<'a>(
+        &'a self,
+        tile: Shared,
+        shift: I32,
+        [first_query, first_key]: [I32; 2],
+        transposed: bool,
+    ) -> Box<dyn Fn(usize, usize) -> Term + 'a> {
+        let layout = self.layout;
+        if let (Route::Tensor, DType::F16 | DType::BF16) = (layout.route, layout.dtype) {
+            return Box::new(self.matrix_reader(tile, [first_query, first_key], transposed));
+        }
+        let turned = move |[row, column]: [I32; 2]| if transposed { [column, row] } else { [row, column] };
+        let [own_query, own_key] = turned([Accumulator::row_in_warp(0), Accumulator::first_column()]);
+        let (own_query, own_byte) = (first_query + own_query, (first_key + own_key) * layout.entry_bytes());
+        let stride =
+            if let Source::Rows(elements) = &self.source { low_word(elements.stride(2).cast()) } else { var(0) };
+        let pairs = [None; 2].map(Cell::new);
+        Box::new(move |row, index| {
+            let offsets = [8 * row as i32, Accumulator::column_offset(index)];
+            let [query, key] = if transposed { [offsets[1], offsets[0]] } else { offsets };
+            let byte = key * layout.entry_bytes();
+            let address = match layout.route {
+                Route::Tensor => self.swizzled(tile, [own_query, own_byte], [query, byte]),
+                Route::OneRow => tile.plus(shift + own_byte).plus(byte),
+                Route::Rows => {
+                    let start = (shift + (own_query + query % PERIOD) * stride) & (CHUNK_BYTES - 1);
+                    tile.plus(own_query * layout.pitch() + start + own_byte).plus(query * layout.pitch() + byte)
+                }
+            };
+            if layout.route != Route::Tensor || transposed {
+                return Term::Fetched(address.load_bytes(layout.dtype.bytes()), layout.dtype);
+            }
+            // Neighbours in an aligned row take one load.
+            let pair = remembered(&pairs[row], index / 2, || {
+                let first = address.plus(-(index as i32 % 2) * layout.entry_bytes());
+                if layout.dtype == DType::Bool {
+                    let both = first.load_bytes(2);
+                    [both & 0xFF, both & 0xFF00]
+                } else {
+                    first.load_all()
+                }
+            });
+            Term::Fetched(pair[index % 2], layout.dtype)
+        })
+    }
+
+    /// Reads 16×16 entries at a time.
+    fn matrix_reader(
+        &self,
+        tile: Shared,
+        [first_query, first_key]: [I32; 2],
+        transposed: bool,
+    ) -> impl Fn(usize, usize) -> Term {
+        let half = if self.layout.dtype == DType::F16 { Half::F16 } else { Half::BF16 };
+        let lane = lane();
+        let (query, byte) = match transposed {
+            false => (lane & 15, lane & 16),
+            true => ((lane & 7) + ((lane & 16) >> 1), (lane & 8) << 1),
+        };
+        let (own, square) = ([first_query + query, first_key * 2 + byte], Cell::new(None));
+        move |row, index| {
+            let pairs = remembered(&square, index / 4, || {
+                let further = 16 * (index / 4) as i32;
+                load_matrices::<4>(
+                    self.swizzled(tile, own, if transposed { [further, 0] } else { [0, 2 * further] }),
+                    transposed,
+                )
+            });
+            Term::Float(pairs[index / 2 % 2 * 2 + row].unpack(half)[index % 2])
+        }
+    }
+
+    /// The address of a byte of a row, each given as a thread's own part and a constant. The assembler then shares
+    /// the arithmetic among the entries.
+    fn swizzled(&self, tile: Shared, [own_query, own_byte]: [I32; 2], [query, byte]: [i32; 2]) -> Shared {
+        let shape = self.layout.panels();
+        let (row_bytes, panel_bytes) = (shape.row_bytes() as i32, shape.panel_bytes() as i32);
+        let (row_offset, near_byte) = ((own_query + query % 8) * row_bytes, own_byte + byte % row_bytes);
+        let within_row = (near_byte & (row_bytes - 1)) ^ ((row_offset >> 3) & (row_bytes - CHUNK_BYTES));
+        let near = (near_byte >> row_bytes.ilog2() as i32) * panel_bytes + row_offset + within_row;
+        tile.plus(near).plus(byte / row_bytes * panel_bytes + query / 8 * 8 * row_bytes)
+    }
+
+    /// Each lane takes one chunk of every [`PERIOD`]th row at a time.
+    fn copy_rows(&self, elements: &Elements, tile: Shared, corner: Corner) {
+        let layout = self.layout;
+        let (chunks, stride) = (Divisor::constant(layout.pitch() / CHUNK_BYTES), elements.stride(2));
+        let first = self.first_row(elements, corner).plus((corner.key * layout.entry_bytes()).widen());
+        let row_bytes =
+            (self.last[1] - corner.key + 1).min(layout.row_bytes as i32 / layout.entry_bytes()) * layout.entry_bytes();
+        let (last_row, items) =
+            (self.last[0] - corner.query, PERIOD.min(layout.queries as i32) * layout.pitch() / CHUNK_BYTES);
+        for_each(lane(), items, WARP as i32, |item| {
+            let (row, chunk) = chunks.divide(item);
+            let start = first.plus(row.min(last_row).widen() * stride);
+            let offset = chunk * CHUNK_BYTES - within_chunk(start.0);
+            let bytes = (row_bytes - offset).min(CHUNK_BYTES).max(0);
+            let mut from = start.plus(bytes.gt(0).select(offset, offset - chunk * CHUNK_BYTES).widen());
+            for further in (0..layout.queries as i32).step_by(PERIOD as usize) {
+                let exists = (last_row - row).ge(further);
+                if further > 0 {
+                    from = from.plus(exists.select(stride * i64::from(PERIOD), 0));
+                }
+                copy_chunk(tile.plus(item * CHUNK_BYTES).plus(further * layout.pitch()), from, exists.select(bytes, 0));
+            }
+        });
+    }
+
+    fn first_row(&self, elements: &Elements, corner: Corner) -> Global {
+        elements.row(corner.sequence, corner.head, corner.query).start
+    }
+
+    fn inside(&self, corner: Corner) -> Corner {
+        Corner { query: corner.query.min(self.last[0]), key: corner.key.min(self.last_start()), ..corner }
+    }
+
+    /// The last key at which a copy may start.
+    fn last_start(&self) -> I32 {
+        self.last[1] & -16
+    }
+}
+
+/// The value kept for `key`, which replaces any other.
+fn remembered<T: Copy>(kept: &Cell<Option<(usize, T)>>, key: usize, make: impl FnOnce() -> T) -> T {
+    let entry = kept.get().filter(|&(known, _)| known == key).unwrap_or_else(|| (key, make()));
+    kept.set(Some(entry));
+    entry.1
+}
+
+fn low_word(number: U64) -> I32 {
+    number.halves()[0].cast()
+}
+
+fn within_chunk(address: U64) -> I32 {
+    low_word(address) & (CHUNK_BYTES - 1)
+}
+
+fn tensor_map(call: &Call, operand: Operand, layout: TableLayout) -> TensorMap {
+    let (address, view) = call.tensor(operand);
+    let (element_bytes, shape) = (view.dtype.bytes() as u32, layout.panels());
+    let [sequences, heads, queries, keys] = view.shape.map(|size| size as u64);
+    let [sequence, head, query, _] = view.strides.map(|stride| stride as u64 * u64::from(element_bytes));
+    TensorMap {
+        address,
+        element_bytes,
+        shape: [keys, queries, heads, sequences, 1],
+        strides: [query, head, sequence, 0],
+        tile: [shape.row_bytes() / element_bytes, shape.rows, 1, 1, 1],
+        swizzle: shape.swizzle,
+        // The next tile's part of each row comes along.
+        fetches_wide: true,
+    }
+}
