@@ -19,7 +19,6 @@ mod scores;
 mod sink_gradient;
 mod sinks;
 mod softmax;
-#[allow(dead_code)]
 pub mod sparsity;
 mod summary;
 pub mod tables;
@@ -143,6 +142,11 @@ impl Structure {
     /// Whether the call has this operand.
     pub fn has(&self, operand: Operand) -> bool {
         self.dtypes.get(operand).is_some()
+    }
+
+    /// Whether the host knows which blocks each tile has.
+    pub fn has_known_tiles(&self) -> bool {
+        self.is_dense() && self.maps.is_empty()
     }
 
     /// Whether the keys that a query sees depend on its position.

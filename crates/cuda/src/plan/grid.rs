@@ -169,10 +169,10 @@ impl Grid {
                 let workers = most_tiles.min(places * tiling.residents as usize);
                 // Dealing more tiles evens out the end, but rereads keys from memory, which short streams cannot hide.
                 let spare_rounds = i32::from(tiles_per_stream >= 6);
-                if structure.is_dense() {
+                if structure.has_known_tiles() {
                     grid.pairing = Pairing::new(grid.streams, grid.tiles_per_stream, workers as i32, spare_rounds);
                 }
-                grid.needs_counter = !structure.is_dense() && most_tiles > 2 * workers;
+                grid.needs_counter = !structure.has_known_tiles() && most_tiles > 2 * workers;
                 workers
             }
             Split::Cluster(size) => {
@@ -191,7 +191,8 @@ impl Grid {
                 );
                 let most_pieces =
                     if has_one_round { most_tiles.max(grid.pieces.slots) } else { most_tiles + grid.pieces.slots };
-                let (workers, are_equal) = (most_pieces.min(places), structure.is_dense() && tiles_per_stream == 1);
+                let (workers, are_equal) =
+                    (most_pieces.min(places), structure.has_known_tiles() && tiles_per_stream == 1);
                 grid.needs_counter = !are_equal && most_pieces > 2 * workers;
                 if structure.batch_invariant && problem.key_slots() > SEGMENT_KEYS as usize {
                     grid.pieces.bytes += workers * Segments::cta_bytes(structure, tiling);

@@ -5,7 +5,7 @@ use rapt_cuda::{Split, Tiling};
 
 use crate::buffer::Arrangement;
 use crate::case::{Case, EXTREME, PEAKED, Side, Table};
-use crate::modifiers::Modifiers;
+use crate::modifiers::{MaskMod, Modifiers};
 use crate::target::{Target, Trial};
 
 /// Each of the case's classes that can split keys in one of these ways, with each such way.
@@ -83,7 +83,12 @@ pub fn variants_survive_splitting(target: Target) {
     let decode = Case::of(Side::padded(&[2, 1], 1), Side::dense(2, 1100)).heads(4, 1);
     let cases = [
         Case { modifiers, options: Options { window: (Some(300), Some(0)), ..Options::default() }, ..mixed },
-        Case { modifiers, options: Options { chunk: Some(700), ..Options::default() }, ..decode },
+        Case { modifiers, options: Options { chunk: Some(700), ..Options::default() }, ..decode.clone() },
+        Case { modifiers: Modifiers { mask_mod: Some(MaskMod::Dilated), ..modifiers }, ..decode },
+        Case {
+            modifiers: Modifiers { mask_mod: Some(MaskMod::Prefix), ..modifiers },
+            ..Case::dense(1, 130, 700).heads(1, 1)
+        },
     ];
     verify(target, cases, &[Split::Cluster(2), Split::Cluster(8), Split::Workspace(8)], 2);
 }
@@ -93,11 +98,18 @@ pub fn invariant_rows_do_not_depend_on_the_tiling(target: Target) {
     let keys = Side::padded(&[4200, 2049, 100], 0);
     let base = Case { amplitude: PEAKED, ..Case::of(Side::packed(&[3, 40, 1]), keys).causal().batch_invariant() };
     let latent = Case { queries: Side::dense(3, 1), ..base.clone().heads(2, 1).widths(272, 264).v_in_k() };
+    let modifiers = Modifiers { mask_mod: Some(MaskMod::Prefix), ..Modifiers::default() };
+    let prefixed = Case { modifiers, options: Options { causal: false, ..base.options }, ..base.clone().heads(1, 1) };
     let options = Options { window: (Some(170), None), ..base.options };
     let windowed =
         Case { options, modifiers: Modifiers { sinks: true, ..Modifiers::default() }, ..base.clone().heads(2, 1) };
     target.each(
-        [Case { float32_out: true, ..base.heads(2, 1) }, Case { float32_out: true, ..windowed }, latent],
+        [
+            Case { float32_out: true, ..base.heads(2, 1) },
+            Case { float32_out: true, ..windowed },
+            Case { float32_out: true, ..prefixed },
+            latent,
+        ],
         |trial| {
             trial.verify();
             let expected = trial.data.clone();

@@ -81,6 +81,7 @@ pub fn variants_without_kernels_are_refused(target: Target) {
 pub fn bands_and_tables_in_every_tile_class(target: Target) {
     let window = |left, right| Options { window: (Some(left), right), ..Options::default() };
     let table = |dtype, varies, arrangement| Some(Table { dtype, varies, arrangement });
+    let masked = |mask_mod| Modifiers { mask_mod: Some(mask_mod), ..Modifiers::default() };
     let (all, shared, by_key) = ([true; 4], [false, true, true, true], [true, false, false, true]);
     let base = |queries, keys| Case::dense(2, queries, keys).heads(2, 2).widths(32, 32);
     let ragged = Case::of(Side::packed(&[300, 0, 70]), Side::packed(&[130, 9, 400])).heads(3, 1);
@@ -101,10 +102,29 @@ pub fn bands_and_tables_in_every_tile_class(target: Target) {
         Case {
             bias: table(DType::F32, all, Offset(1)),
             mask: table(DType::Bool, by_key, Offset(3)),
-            ..ragged.causal()
+            ..ragged.clone().causal()
         },
+        Case { modifiers: masked(MaskMod::Document), ..ragged },
+        Case { modifiers: masked(MaskMod::Neighbourhood), ..Case::dense(1, 400, 400).heads(1, 1) },
     ];
     target.each((0..).zip(cases).map(|(seed, case)| Case { seed, ..case }), Trial::verify_every_tile_class);
+}
+
+/// Beyond 2¹⁷ keys, a tile's record has one bit for several blocks.
+pub fn masks_skip_blocks_in_long_sequences(target: Target) {
+    let mask = Some(Table { dtype: DType::Bool, varies: [false, false, false, true], arrangement: Contiguous });
+    target.each([Case { mask, ..Case::dense(1, 2, 140_000).heads(1, 1).widths(8, 8) }], |trial| {
+        let kept = [0..300, 2100..2110, 131_072..131_200, 133_120..133_500];
+        trial.data.input(Mask).update(|[.., key], _| kept.iter().any(|keys| keys.contains(&key)).into());
+        trial.data.input(V).update(|[.., key, _], x| if (4096..131_072).contains(&key) { f64::NAN } else { x });
+        let tilings = rapt_cuda::tilings(trial.plan().unwrap().0.problem()).unwrap();
+        let data = trial.data.clone();
+        for tiling in tilings {
+            trial.retile(tiling);
+            trial.data = data.clone();
+            trial.verify();
+        }
+    });
 }
 
 /// Zero times NaN is NaN, so a block that was multiplied would show.

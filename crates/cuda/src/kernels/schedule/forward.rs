@@ -5,12 +5,14 @@ use std::ops::Range;
 use rapt_core::{Span, Storage};
 use rapt_ptx::*;
 
+use super::marks::{Marks, Sheet, Sieve};
 use super::packing::{Arrangement, Packer};
 use super::pieces::{Cutter, Piece, SEGMENT_KEYS, quotient_up};
 use super::unit::{Fields, Form};
 use super::{Batch, Board, Poster, Tile, UNIT_ROWS, Unit, Walk, dense, ragged};
 use crate::kernels::lengths::Sight;
 use crate::kernels::partial::Partials;
+use crate::kernels::sparsity::Sparsity;
 use crate::kernels::{Call, Structure};
 
 /// A loader asks for the next tile when it has this many blocks left, which covers the wait for a ticket.
@@ -52,14 +54,16 @@ impl Division {
     }
 
     fn form(self, structure: &Structure) -> Form {
-        Form { is_long: self.split != Split::Never, has_starts: structure.band.left.or(structure.band.chunk).is_some() }
+        let has_marks = !structure.maps.is_empty();
+        let has_starts = has_marks || structure.band.left.or(structure.band.chunk).is_some();
+        Form { is_long: self.split != Split::Never, has_starts, has_marks }
     }
 
     fn tile_bytes(self, structure: &Structure) -> u32 {
-        let bytes = self.units * self.form(structure).bytes();
+        let form = self.form(structure);
+        let bytes = self.units * form.bytes() + if form.has_marks { Marks::BYTES } else { 0 };
         // The header's room is then needed for barriers.
-        let leaves_header =
-            self.units > 1 && (self.form(structure).has_starts || structure.table_routes.iter().next().is_some());
+        let leaves_header = self.units > 1 && (form.has_starts || structure.table_routes.iter().next().is_some());
         if leaves_header { bytes.max(SharedMemory::ALIGNMENT.div_ceil(16 * self.depth()) * 16) } else { bytes }
     }
 }
@@ -84,6 +88,7 @@ pub struct Scheduler {
     order: Order,
     batch: Batch,
     sight: Sight,
+    sparsity: Option<Sparsity>,
     units: i32,
     block_keys: i32,
     packer: Option<Packer>,
@@ -104,7 +109,7 @@ impl Scheduler {
         readers: u32,
     ) -> Self {
         let (is_dense, splitter) = match split {
-            Split::Never => (structure.is_dense(), Splitter::Never),
+            Split::Never => (structure.has_known_tiles(), Splitter::Never),
             Split::Cluster(_) => (
                 structure.queries.storage == Storage::Batched,
                 Splitter::Cluster(parameters.scalar(|call| call.grid(0).clustering as i32)),
@@ -115,6 +120,7 @@ impl Scheduler {
                 (false, Splitter::Workspace { cutter, partials, in_segments: structure.batch_invariant })
             }
         };
+        let draws_late = matches!(split, Split::Workspace(_)) || split == Split::Never && !structure.maps.is_empty();
         let is_paired = structure.has_diagonal() && split == Split::Never;
         Self {
             order: match is_dense {
@@ -123,10 +129,11 @@ impl Scheduler {
             },
             batch: Batch::declare(parameters, structure),
             sight: Sight::declare(parameters, structure),
+            sparsity: Sparsity::declare(parameters, structure),
             units: units as i32,
             block_keys: block_keys as i32,
             packer: (split != Split::Never).then(|| Packer::declare(parameters, structure)),
-            notice: matches!(splitter, Splitter::Workspace { .. }).then(|| shared.barriers(&[1])),
+            notice: draws_late.then(|| shared.barriers(&[1])),
             splitter,
             form: division.form(structure),
             board: Board::new(shared, division.depth(), division.tile_bytes(structure), readers),
@@ -139,8 +146,8 @@ impl Scheduler {
     }
 
     /// The walk through that tile, for a whole warp.
-    pub fn walk(&self, _tile: &Shared) -> Walk {
-        Walk { block_keys: self.block_keys }
+    pub fn walk(&self, tile: &Shared) -> Walk {
+        Walk { block_keys: self.block_keys, needed: self.form.has_marks.then(|| self.needed(tile)), is_alone: false }
     }
 
     /// One thread calls this before it loads a tile's keys, and [`Scheduler::loading_block`] for each block.
@@ -195,6 +202,11 @@ impl Scheduler {
         tile.plus(index * self.form.bytes() as i32)
     }
 
+    /// A tile's marks follow its units.
+    fn needed(&self, tile: &Shared) -> Marks {
+        Marks(self.record(tile, var(self.units)))
+    }
+
     fn arrange(&self, queries: Span<I32>) -> Arrangement {
         match &self.packer {
             Some(packer) => packer.arrange(queries.room, self.batch.group),
@@ -231,38 +243,51 @@ impl Scheduler {
         key - Divisor::constant(self.block_keys).divide(key).1
     }
 
-    /// The keys that a tile has in its piece, and those of each lane's unit, which sees the keys in `seen`.
-    fn share(&self, piece: Piece, seen: Range<I32>) -> [Range<I32>; 2] {
-        let all = self.keys_of(piece, self.hull(&seen));
+    /// The keys that a tile has in its piece, and those of each lane's unit, to which position shows those in `seen`.
+    fn share(&self, piece: Piece, seen: Range<I32>, sieve: Option<(Sieve, Sheet)>) -> [Range<I32>; 2] {
+        let needed = match &sieve {
+            Some((sieve, _)) if self.form.is_long => sieve.trim(seen.clone(), self.hull(&seen), None),
+            _ => seen.clone(),
+        };
+        let mut all = self.keys_of(piece, self.hull(&needed));
         let end = if self.form.is_long { seen.end.min(all.end).max(all.start) } else { seen.end };
         if !self.form.has_starts {
             return [all.clone(), all.start..end];
         }
-        let start = seen.start.max(all.start);
-        let [start, end] = [self.block_of(start), end].map(|key| start.lt(end).select(key, all.start));
+        let mut own = seen.start.max(all.start)..end;
+        if let Some((sieve, sheet)) = sieve {
+            // The piece's last block may hold cells past its end, which the masks hide.
+            let block_end = self.block_of(all.end + (self.block_keys - 1));
+            own = sieve.trim(own.start..seen.end.min(block_end), all, Some(sheet));
+            all = self.hull(&own);
+        }
+        let [start, end] = [self.block_of(own.start), own.end].map(|key| own.start.lt(own.end).select(key, all.start));
         [all, start..end]
     }
 
-    /// Each lane works out one of the tile's units.
+    /// Each lane of a quad works out one of the tile's units.
     fn announce(&self, poster: &Poster, tile: &Tile, piece: Piece, round: I32) {
         let (&Tile { sequence, kv_head, queries, keys, .. }, group) = (tile, self.batch.group.value);
         let Arrangement { packing, packs, units } = self.arrange(queries);
-        let index = units - 1 - (tile.rank * self.units + lane().min(self.units - 1));
+        let place = (lane() & 3).min(self.units - 1);
+        let index = units - 1 - (tile.rank * self.units + place);
         let (slab, pack) = packs.divide(index.max(0));
         let (slab_rows, member) = (var(UNIT_ROWS) >> packing, pack << packing);
+        let (head, heads) = (kv_head * group + member, (group - member).min(var(1) << packing));
         // A tile may have more places than the stream has units left. Those lie past every row.
         let first_row = index.lt(0).select(queries.room, slab * slab_rows);
         let extent = self.sight.over(queries.len, keys.len);
         let seen = extent.keys_of(first_row).start..extent.run_key_end(first_row, slab_rows);
-        let [all, own] = self.share(piece, seen);
-        let fields = Fields {
+        // Consumers take the longest unit in turn, so that none falls ever further behind.
+        let seat = (round & 1).eq(0).select(place, var(self.units - 1) - place);
+        let fields = |[all, own]: [Range<I32>; 2]| Fields {
             sequence,
             kv_head,
             queries,
             keys,
             first_row,
-            head: kv_head * group + member,
-            heads: (group - member).min(var(1) << packing),
+            head,
+            heads,
             packing,
             first_key: all.start,
             key_start: own.start,
@@ -272,23 +297,28 @@ impl Scheduler {
             tile_key_end: all.end,
             piece: piece.index,
             pieces: piece.count,
-            entry: piece.slot * self.units + lane(),
+            entry: piece.slot * self.units + place,
         };
-        let vectors = |form| (0..).step_by(16).zip(fields.vectors(form));
 
-        // Consumers take the longest unit in turn, so that none falls ever further behind.
-        let seat = (round & 1).eq(0).select(lane(), var(self.units - 1) - lane());
+        let mut known = self.sparsity.is_none().then(|| fields(self.share(piece, seen.clone(), None)));
         poster.post(|record| {
-            let record = self.record(record, seat);
-            when(lane().lt(self.units), || {
-                vectors(self.form).for_each(|(at, words)| record.plus(at).store_all(&words))
-            });
+            if let Some((sparsity, whole)) = self.sparsity.as_ref().zip(self.unit(record, seat).whole()) {
+                let slab = first_row >> UNIT_ROWS.ilog2() as i32;
+                let blocks = |member: I32| sparsity.blocks(sequence, queries, keys.len, head + member, slab);
+                let sieve = Sieve { blocks: &blocks, heads: sparsity.is_by_head().select(heads, 1) };
+                let sheet = Sheet { needed: self.needed(record), whole, has_unit: (lane() & 3).lt(self.units) };
+                await_earlier_grids();
+                known = Some(fields(self.share(piece, seen, Some((sieve, sheet)))));
+            }
+            let (record, vectors) =
+                (self.record(record, seat), known.iter().flat_map(|fields| fields.vectors(self.form)));
+            when(lane().lt(self.units), || vectors.for_each(|(at, words)| record.plus(at).store_all(&words)));
         });
-        if let Splitter::Workspace { partials, .. } = &self.splitter {
+        if let (Splitter::Workspace { partials, .. }, Some(fields)) = (&self.splitter, known) {
             await_earlier_grids();
             when(lane().lt(self.units) & piece.count.gt(1), || {
                 let record = partials.entry(fields.entry);
-                vectors(Unit::SAVED).for_each(|(at, words): (i32, _)| record.plus(i64::from(at)).store_all(&words));
+                fields.vectors(Unit::SAVED).for_each(|(at, words)| record.plus(i64::from(at)).store_all(&words));
             });
             sync_warp();
         }

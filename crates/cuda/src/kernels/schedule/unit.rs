@@ -3,7 +3,7 @@
 use rapt_core::Span;
 use rapt_ptx::*;
 
-use super::UNIT_ROWS;
+use super::{Marks, UNIT_ROWS};
 use crate::kernels::lengths::{Extent, Sight};
 use crate::kernels::scores::{Patch, PatchRows};
 
@@ -21,10 +21,16 @@ pub(super) struct Form {
     pub is_long: bool,
     /// Those that say where keys start. Without them all of a tile's units start with its piece.
     pub has_starts: bool,
+    /// The marks of the cells that masks keep whole.
+    pub has_marks: bool,
 }
 
 impl Form {
     pub fn bytes(self) -> u32 {
+        self.field_bytes() + if self.has_marks { Marks::BYTES } else { 0 }
+    }
+
+    fn field_bytes(self) -> u32 {
         48 + 16 * (u32::from(self.is_long) + u32::from(self.has_starts))
     }
 }
@@ -57,8 +63,8 @@ pub(super) struct Fields {
 }
 
 impl Fields {
-    /// The record, in vectors.
-    pub fn vectors(&self, form: Form) -> Vec<[I32; 4]> {
+    /// The fields in vectors, with their offsets.
+    pub fn vectors(&self, form: Form) -> impl Iterator<Item = (i32, [I32; 4])> + use<> {
         let short = [
             [self.tile_key_end, self.key_end, self.first_row, self.head],
             [self.queries.start, self.queries.len, self.queries.room, self.sequence],
@@ -66,7 +72,9 @@ impl Fields {
         ];
         let long = [self.first_key, self.packing | self.heads << 16, self.piece | self.pieces << 16, self.entry];
         let starts = [self.first_key, self.key_start, self.common_key_start, self.first_key];
-        short.into_iter().chain(form.is_long.then_some(long)).chain(form.has_starts.then_some(starts)).collect()
+        (0..)
+            .step_by(16)
+            .zip(short.into_iter().chain(form.is_long.then_some(long)).chain(form.has_starts.then_some(starts)))
     }
 }
 
@@ -76,7 +84,7 @@ impl Unit {
     pub const MOST_PIECES: usize = (1 << 15) - 1;
 
     /// The form that the workspace holds.
-    pub(super) const SAVED: Form = Form { is_long: true, has_starts: false };
+    pub(super) const SAVED: Form = Form { is_long: true, has_starts: false, has_marks: false };
 
     pub(super) fn at(record: Shared, form: Form) -> Self {
         Self { words: Words::Shared(record), form }
@@ -125,6 +133,12 @@ impl Unit {
     /// One past the piece's last key that any of this unit's rows sees.
     pub fn key_end(self) -> I32 {
         self.word(1)
+    }
+
+    /// The cells that masks keep whole, if they are mapped.
+    pub fn whole(self) -> Option<Marks> {
+        let Words::Shared(record) = self.words else { return None };
+        self.form.has_marks.then(|| Marks(record.plus(self.form.field_bytes() as i32)))
     }
 
     /// The first query, counted from the sequence's first.
@@ -221,7 +235,7 @@ impl Unit {
     }
 
     fn start_word(self, index: usize) -> Option<I32> {
-        self.form.has_starts.then(|| self.word(self.form.bytes() as usize / 4 - 4 + index))
+        self.form.has_starts.then(|| self.word(self.form.field_bytes() as usize / 4 - 4 + index))
     }
 
     fn long_word(self, index: usize, otherwise: i32) -> I32 {

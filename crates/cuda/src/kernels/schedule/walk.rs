@@ -4,15 +4,34 @@ use std::ops::Range;
 
 use rapt_ptx::*;
 
+use super::Marks;
+
 /// All of a CTA's warps take the same walk through a tile.
 #[derive(Clone, Copy)]
 pub struct Walk {
     pub(super) block_keys: i32,
+    /// The blocks to visit; all, if absent.
+    pub(super) needed: Option<Marks>,
+    pub(super) is_alone: bool,
 }
 
 impl Walk {
+    /// The same walk, in a warp where only one thread runs.
+    pub fn alone(self) -> Self {
+        Self { is_alone: true, ..self }
+    }
+
     /// The first block from `key` on, which is a multiple of the block; at least `end` if none lies before that.
-    pub fn from(self, key: I32, _end: I32) -> I32 {
+    pub fn from(self, key: I32, end: I32) -> I32 {
+        let Some(needed) = self.needed else { return key };
+        let key = var(key);
+        repeat(|exit| {
+            exit.when(key.ge(end));
+            let bits = if self.is_alone { needed.from(key) } else { needed.from(key).uniform() };
+            exit.when((bits & 1).eq(1));
+            key.set(Marks::first_key(key, bits) & -self.block_keys);
+            exit.when(bits.gt(0));
+        });
         key
     }
 

@@ -116,7 +116,6 @@ impl Slopes {
 
 impl<'a> ScoreBlock<'a> {
     /// Takes the entries of the mask or the bias from `read`, and not from global memory.
-    #[allow(dead_code)]
     pub fn supplied(mut self, operand: Operand, read: impl Fn(usize, usize) -> Term + 'a) -> Self {
         self.supplies.push((operand, Box::new(read)));
         self

@@ -159,7 +159,7 @@ impl Cta<'_> {
     pub(super) fn load_contiguous(&self, blocks: &[&Blocks], paces: bool) {
         let loaders: Vec<_> = blocks.iter().map(|blocks| blocks.contiguous_loader()).collect();
         self.scheduler.board.each_tile_alone(|tile| {
-            let (unit, walk) = (self.scheduler.unit(tile, 0), self.scheduler.walk(tile));
+            let (unit, walk) = (self.scheduler.unit(tile, 0), self.scheduler.walk(tile).alone());
             let (first_key, keys) = (unit.first_key(), self.keys_of(unit));
             await_earlier_grids();
             self.each_load(walk, first_key..keys.count, var(paces), |first_key, _| {

@@ -81,7 +81,7 @@ impl Cta<'_> {
                     });
                 }
             };
-            let (any, walk) = (self.scheduler.unit(tile, 0), self.scheduler.walk(tile));
+            let (any, walk) = (self.scheduler.unit(tile, 0), self.scheduler.walk(tile).alone());
             let (then, has_keys) = (prepare(any, walk), |unit: Unit| unit.key_end().gt(unit.key_start()));
             if self.tiling.q_slots == 1 && packed.is_empty() {
                 // The slot comes free only just before it is needed again.

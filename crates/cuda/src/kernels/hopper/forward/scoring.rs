@@ -27,6 +27,8 @@ pub struct Awaited<'a> {
     block: ScoreBlock<'a>,
     /// Where each table's tile will be.
     tiles: Vec<Shared>,
+    /// Whether the masks keep all of it, if they are mapped.
+    is_whole: Option<Pred>,
 }
 
 impl<'a> WarpScores<'a> {
@@ -51,16 +53,29 @@ impl<'a> WarpScores<'a> {
             block = block.supplied(table.operand, table.tiles.reader(tile, shift, [self.warp_row, var(0)], false));
         }
         let has_room = tiling.spare_registers(structure) >= ROOM_TO_FETCH + tiling.block_keys as i32 / 2;
-        Awaited {
-            block: if has_room || tiling.direct_entries(structure) > 0 { block.fetch(true) } else { block },
-            tiles,
+        let is_whole = self.unit.whole().map(|whole| whole.cover(first_key, tiling.block_keys));
+        if has_room || tiling.direct_entries(structure) > 0 {
+            block = block.fetch(is_whole.is_none());
         }
+        Awaited { block, tiles, is_whole }
     }
 
-    pub fn modify(&self, products: &Accumulator, awaited: Awaited, shared_keys: &Range<I32>) {
-        let first_key = awaited.block.patch.first_column;
-        self.with_tile(Operand::Bias, &awaited, || awaited.block.modify(products));
-        self.with_tile(Operand::Mask, &awaited, || awaited.block.mask(products));
+    pub fn modify(
+        &self,
+        products: &Accumulator,
+        Awaited { block, tiles, is_whole }: Awaited,
+        shared_keys: &Range<I32>,
+    ) {
+        let first_key = block.patch.first_column;
+        self.with_tile(Operand::Bias, &tiles, || block.modify(products));
+        match is_whole {
+            None => self.with_tile(Operand::Mask, &tiles, || block.mask(products)),
+            Some(is_whole) => when(!is_whole, || {
+                let block =
+                    if self.cta.tiling.direct_entries(self.cta.structure) > 0 { block.fetch(true) } else { block };
+                self.with_tile(Operand::Mask, &tiles, || block.mask(products));
+            }),
+        }
         let mut is_cut = (first_key + products.columns() as i32).gt(shared_keys.end);
         if self.cta.scores.sight.has_first_key() {
             is_cut = is_cut | first_key.lt(shared_keys.start);
@@ -69,10 +84,10 @@ impl<'a> WarpScores<'a> {
     }
 
     /// Runs `read` while the block's tile of a table is there, if that passes through shared memory.
-    fn with_tile(&self, operand: Operand, awaited: &Awaited, read: impl FnOnce()) {
+    fn with_tile(&self, operand: Operand, tiles: &[Shared], read: impl FnOnce()) {
         let Some(index) = self.cta.tables.iter().position(|table| table.operand == operand) else { return read() };
         let slot = self.tables[index].0.wait();
-        awaited.tiles[index].0.set(slot.data().0);
+        tiles[index].0.set(slot.data().0);
         read();
         sync_warp();
         slot.release();

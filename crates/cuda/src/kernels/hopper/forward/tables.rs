@@ -56,7 +56,11 @@ impl Cta<'_> {
                     let unit = self.scheduler.unit(tile, index);
                     when(key.ge(unit.uniform_key_start()) & key.lt(unit.key_end().uniform()), || {
                         for (table, sender) in self.tables.iter().zip(senders) {
-                            table.fill(sender.acquire(), corner(unit, key));
+                            let fill = || table.fill(sender.acquire(), corner(unit, key));
+                            match unit.whole().filter(|_| table.operand == Operand::Mask) {
+                                Some(whole) => when(!whole.cover(key, self.tiling.block_keys), fill),
+                                None => fill(),
+                            }
                         }
                     });
                 }

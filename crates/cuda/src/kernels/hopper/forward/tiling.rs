@@ -13,7 +13,7 @@ use crate::kernels::Structure;
 use crate::kernels::hopper::{Crew, WARPS_PER_GROUP, fits_shared_among};
 use crate::kernels::pages::Paging;
 use crate::kernels::schedule::pieces::SEGMENT_KEYS;
-use crate::kernels::schedule::{Division, Split, UNIT_ROWS};
+use crate::kernels::schedule::{Division, Marks, Split, UNIT_ROWS};
 use crate::kernels::tables::TableLayout;
 
 /// The most columns that one warpgroup can sum.
@@ -100,6 +100,7 @@ impl Tiling {
         (1..=if self.split == Split::Never { 4 } else { 3 }).contains(&self.consumers)
             && (16..=256).contains(&self.block_keys)
             && self.block_keys.is_multiple_of(16)
+            && (structure.maps.is_empty() || Marks::suit(self.block_keys))
             && self.narrow_keys < self.block_keys
             && self.narrow_keys.is_multiple_of(16)
             && (self.consumers > 1 || !self.takes_turns)
@@ -143,7 +144,7 @@ impl Tiling {
         let producer_registers = match (consumers, structure.paging == Some(Paging::Rows)) {
             (1, _) if self.residents > 2 => 32,
             (1, _) | (2, true) => 40,
-            (2, false) if self.table_stages > 0 && self.residents == 1 => 40,
+            (2, false) if (self.table_stages > 0 || !structure.maps.is_empty()) && self.residents == 1 => 40,
             (2, false) => 24,
             (_, false) => 32,
             (_, true) => 56,
