@@ -1,6 +1,5 @@
 //! A device and the kernels compiled for it.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::env;
 use std::hash::Hash;
@@ -8,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rapt_core::{Error, Result};
 use rapt_ptx::Program;
-use rapt_ptx::device::{Argument, Device, DeviceError, Function, Launch, Stream};
+use rapt_ptx::device::{Device, DeviceError, Function};
 
 use crate::kernels::{Call, Kind};
 use crate::runtime::{self, Driver};
@@ -112,25 +111,5 @@ impl Gpu {
 
     pub(crate) fn serving_kernels(&self) -> &Kernels<serving::Kind, serving::Shapes> {
         &self.0.serving
-    }
-
-    /// Queues a kernel.
-    ///
-    /// # Safety
-    /// `kernel` and `stream` belong to this GPU, and `call` describes memory that stays valid until the kernel ends.
-    pub(crate) unsafe fn launch(
-        &self,
-        kernel: &Compiled,
-        [ctas, cluster]: [u32; 2],
-        call: &Call,
-        stream: Stream,
-    ) -> Result<()> {
-        thread_local!(static ARGUMENTS: RefCell<Vec<Argument>> = RefCell::default());
-        ARGUMENTS.with_borrow_mut(|arguments| {
-            kernel.program.bind(call, arguments);
-            let launch = Launch { function: kernel.function, ctas, cluster, arguments, stream };
-            // SAFETY: the caller's promise.
-            unsafe { self.device().launch(&launch) }.map_err(device_error)
-        })
     }
 }

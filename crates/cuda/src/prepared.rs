@@ -1,12 +1,13 @@
 //! A problem, planned and compiled.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 
-use rapt_core::{Addresses, Problem, Result};
-use rapt_ptx::device::Stream;
+use rapt_core::{Addresses, Operand, Problem, Result};
+use rapt_ptx::device::{Argument, Kept, Launch, Stream};
 
-use crate::gpu::Compiled;
+use crate::gpu::{Compiled, device_error};
 use crate::kernels::Call;
 use crate::plan::Plan;
 use crate::{Gpu, Tiling};
@@ -17,7 +18,19 @@ pub struct Prepared {
     plan: Arc<Plan>,
     /// Each kernel to launch, and its CTAs in all and in a cluster.
     launches: Vec<(Arc<Compiled>, [u32; 2])>,
+    operands: Vec<Operand>,
 }
+
+/// A call, and the arguments of each of its launches.
+struct Bound {
+    call: Call,
+    launches: Vec<(Vec<Argument>, Kept)>,
+}
+
+/// A thread remembers calls in 2 to this many places, since a model's layers come back to the same addresses.
+const PLACE_BITS: u32 = 8;
+
+thread_local!(static RECENT: RefCell<[Option<Box<Bound>>; 1 << PLACE_BITS]> = const { RefCell::new([const { None }; _]) });
 
 impl Prepared {
     /// Plans `problem` and compiles what it needs.
@@ -35,7 +48,8 @@ impl Prepared {
             let ctas = [ctas, plan.cluster(&kind)];
             Ok((gpu.compile(kind)?, ctas))
         });
-        Ok(Self { gpu: gpu.clone(), launches: launches.collect::<Result<_>>()?, plan: Arc::new(plan) })
+        let operands = plan.problem.views.iter().map(|(operand, _)| operand).collect();
+        Ok(Self { gpu: gpu.clone(), launches: launches.collect::<Result<_>>()?, operands, plan: Arc::new(plan) })
     }
 
     /// What was chosen and why, in several lines.
@@ -55,9 +69,37 @@ impl Prepared {
     /// problem says, outputs overlap nothing else, and `workspace` is [`Prepared::workspace_bytes`] of writable device
     /// memory, aligned to 256 bytes and used by nothing else.
     pub unsafe fn run(&self, addresses: &Addresses, workspace: u64, stream: Stream) -> Result<()> {
-        let call = Call { plan: self.plan.clone(), addresses: *addresses, workspace };
-        // SAFETY: the kernels were compiled for this GPU, and the caller vouches for the memory.
-        self.launches.iter().try_for_each(|(kernel, ctas)| unsafe { self.gpu.launch(kernel, *ctas, &call, stream) })
+        let is_repeat = |Bound { call, .. }: &Bound| {
+            Arc::ptr_eq(&call.plan, &self.plan)
+                && call.workspace == workspace
+                && self.operands.iter().all(|&operand| call.addresses.get(operand) == addresses.get(operand))
+        };
+        RECENT.with_borrow_mut(|recent| {
+            let bound = match &mut recent[self.place(addresses, workspace)] {
+                Some(bound) if is_repeat(bound) => bound,
+                other => other.insert(self.bind(Call { plan: self.plan.clone(), addresses: *addresses, workspace })),
+            };
+            for (&(ref kernel, [ctas, cluster]), (arguments, kept)) in self.launches.iter().zip(&mut bound.launches) {
+                let launch = Launch { function: kernel.function, ctas, cluster, arguments, stream };
+                // SAFETY: the kernel was compiled for this GPU, only this launch of this call has used `kept`, and the
+                // caller vouches for the memory.
+                unsafe { self.gpu.device().launch_keeping(&launch, kept) }.map_err(device_error)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Where the call is remembered, by a multiplicative hash.
+    fn place(&self, addresses: &Addresses, workspace: u64) -> usize {
+        let words = self.operands.iter().filter_map(|&operand| addresses.get(operand)).chain([&workspace]);
+        let mix = |hash: u64, word: &u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (words.fold(Arc::as_ptr(&self.plan) as u64, mix) >> (u64::BITS - PLACE_BITS)) as usize
+    }
+
+    #[cold]
+    fn bind(&self, call: Call) -> Box<Bound> {
+        let launches = self.launches.iter().map(|(kernel, _)| (kernel.program.arguments(&call), None)).collect();
+        Box::new(Bound { call, launches })
     }
 }
 

@@ -1,6 +1,8 @@
 //! What runs kernels: the CUDA driver, or the simulator.
 
 use crate::Capability;
+use std::any::Any;
+
 use crate::ir::Kernel;
 
 /// A failure of the driver, or a fault that the simulator found.
@@ -111,6 +113,9 @@ pub struct Launch<'a> {
     pub stream: Stream,
 }
 
+/// What a device has worked out for one launch, and need not work out again for its repeats.
+pub type Kept = Option<Box<dyn Any>>;
+
 /// A GPU, real or simulated. Any thread may call any method.
 pub trait Device: Send + Sync {
     /// What the device is.
@@ -124,6 +129,15 @@ pub trait Device: Send + Sync {
     /// # Safety
     /// The function and stream belong to this device, and the memory that the kernel touches stays valid until it ends.
     unsafe fn launch(&self, launch: &Launch) -> Result<(), DeviceError>;
+
+    /// [`Device::launch`], for a launch that may be repeated.
+    ///
+    /// # Safety
+    /// As for that; and `kept` is empty, or was left by a launch here that differs only in its stream.
+    unsafe fn launch_keeping(&self, launch: &Launch, _kept: &mut Kept) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(launch) }
+    }
 
     /// Reserves `bytes` (at least one) of uninitialised memory, aligned to 256 bytes.
     fn allocate(&self, bytes: usize) -> Result<u64, DeviceError>;

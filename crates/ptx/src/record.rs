@@ -28,12 +28,6 @@ impl<C> Program<C> {
     pub fn arguments(&self, call: &C) -> Vec<Argument> {
         self.parameters.bind(call).collect()
     }
-
-    /// Replaces `arguments` with those for one launch, without allocating if it has room.
-    pub fn bind(&self, call: &C, arguments: &mut Vec<Argument>) {
-        arguments.clear();
-        arguments.extend(self.parameters.bind(call));
-    }
 }
 
 /// Runs `body` and returns what it emitted, as a kernel of `threads` threads a CTA, whose registers leave

@@ -10,35 +10,35 @@ use super::check;
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-/// Buffers that one launch leaves to the next, which encodes only the tensor maps that differ.
-#[derive(Default)]
+/// The values of a launch's arguments, with its tensor maps encoded.
 pub struct Encoded {
-    maps: Vec<(TensorMap, sys::CUtensorMap)>,
-    pointers: Vec<*mut c_void>,
+    /// Into the two buffers below, which never change.
+    pointers: Box<[*mut c_void]>,
+    _scalars: Vec<u64>,
+    _maps: Vec<sys::CUtensorMap>,
 }
 
 impl Encoded {
-    /// The address of each argument's value. They are valid until `self` or `arguments` changes.
-    pub fn pointers_to(&mut self, arguments: &[Argument]) -> Result<&mut [*mut c_void]> {
-        let maps = arguments.iter().filter_map(|argument| match argument {
-            Argument::TensorMap(map) => Some(map),
-            Argument::Scalar(_) => None,
-        });
-        for (index, map) in maps.enumerate() {
-            match self.maps.get_mut(index) {
-                Some((known, _)) if known == map => {}
-                Some(stale) => *stale = (*map, encode(map)?),
-                None => self.maps.push((*map, encode(map)?)),
+    pub fn new(arguments: &[Argument]) -> Result<Self> {
+        let (mut scalars, mut maps) = (Vec::with_capacity(arguments.len()), Vec::new());
+        for argument in arguments {
+            match argument {
+                Argument::Scalar(bits) => scalars.push(*bits),
+                Argument::TensorMap(map) => maps.push(encode(map)?),
             }
         }
-        let mut maps = self.maps.iter_mut();
-        self.pointers.clear();
-        self.pointers.extend(arguments.iter().map(|argument| match argument {
-            // The driver reads a parameter's own size, which on a little-endian host is the low bytes.
-            Argument::Scalar(bits) => ptr::from_ref(bits).cast_mut().cast::<c_void>(),
-            Argument::TensorMap(_) => ptr::from_mut(&mut maps.next().expect("every map was encoded").1).cast(),
-        }));
-        Ok(&mut self.pointers)
+        // The driver reads a parameter's own size, which on a little-endian host is the low bytes.
+        let (mut scalar, mut map) = (scalars.iter_mut(), maps.iter_mut());
+        let pointers = arguments.iter().filter_map(|argument| match argument {
+            Argument::Scalar(_) => scalar.next().map(|bits| ptr::from_mut(bits).cast()),
+            Argument::TensorMap(_) => map.next().map(|map| ptr::from_mut(map).cast()),
+        });
+        Ok(Self { pointers: pointers.collect(), _scalars: scalars, _maps: maps })
+    }
+
+    /// The address of each argument's value.
+    pub fn pointers(&mut self) -> *mut *mut c_void {
+        self.pointers.as_mut_ptr()
     }
 }
 

@@ -1,13 +1,12 @@
 //! A real GPU, through the driver API.
 
-use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_void};
 use std::sync::{PoisonError, RwLock};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 use rapt_core::Error;
-use rapt_ptx::device::{CLUSTER_SIZES, Device, DeviceError, Function, Launch, Properties, Stream};
+use rapt_ptx::device::{CLUSTER_SIZES, Device, DeviceError, Function, Kept, Launch, Properties, Stream};
 use rapt_ptx::ir::Kernel;
 use rapt_ptx::{Target, WARP, record};
 
@@ -212,20 +211,28 @@ impl Device for Driver {
     }
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
-        let function = self.loaded(launch.function);
+        // SAFETY: the caller's promise, and nothing is kept.
+        unsafe { self.launch_keeping(launch, &mut None) }
+    }
+
+    unsafe fn launch_keeping(&self, launch: &Launch, kept: &mut Kept) -> Result<()> {
+        let kept = match kept {
+            Some(kept) => kept,
+            None => {
+                kept.insert(Box::new((self.loaded(launch.function), self.within(|| Encoded::new(launch.arguments))?)))
+            }
+        };
+        let (function, encoded): &mut (Loaded, Encoded) = kept.downcast_mut().expect("this device kept it");
         let mut overlap = attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
         overlap.value.programmaticStreamSerializationAllowed = 1;
         let mut attributes = [overlap, cluster_attribute(launch.cluster)];
         let overlaps = self.overlaps_launches && self.target() > Target::Sm80;
         let wanted = usize::from(!overlaps)..1 + usize::from(launch.cluster > 1);
         let config = function.config(launch.ctas, launch.stream, &mut attributes[wanted]);
-        thread_local!(static ENCODED: RefCell<Encoded> = RefCell::default());
+        let pointers = encoded.pointers();
+        // SAFETY: there is one live value for each parameter, and the caller vouches for the memory.
         self.within(|| {
-            ENCODED.with_borrow_mut(|encoded| {
-                let pointers = encoded.pointers_to(launch.arguments)?.as_mut_ptr();
-                // SAFETY: there is one live value for each parameter, and the caller vouches for the memory.
-                check(unsafe { sys::cuLaunchKernelEx(&config, function.handle(), pointers, ptr::null_mut()) }, "launch")
-            })
+            check(unsafe { sys::cuLaunchKernelEx(&config, function.handle(), pointers, ptr::null_mut()) }, "launch")
         })
     }
 
