@@ -27,12 +27,12 @@ def moved(options, device):
 
 @pytest.fixture
 def backward_calls(monkeypatch):
-    """The arguments of each backward call of the extension, with the tensors by name."""
+    """The arguments of each backward call of the extension."""
     seen, run = [], _native.backward
 
-    def spy(framework, tensors, options):
-        seen.append((dict(zip(_native.OPERANDS, tensors, strict=True)), options))
-        run(framework, tensors, options)
+    def spy(framework, call):
+        seen.append(call)
+        run(framework, call)
 
     monkeypatch.setattr(_native, "backward", spy)
     return seen
@@ -73,7 +73,7 @@ def test_the_sum_of_the_output_is_not_copied(device, backward_calls):
     inputs = leaves(*qkv(device=device))
     ra.attention(*inputs).sum().backward()
     assert_accurate_gradients([x.grad for x in inputs], 1.0, *inputs)
-    assert backward_calls[0][0]["dout"].stride() == (0, 0, 0, 0)
+    assert backward_calls[0]["dout"].stride() == (0, 0, 0, 0)
 
 
 def test_a_loss_on_the_lse_alone(device):
@@ -89,7 +89,7 @@ def test_only_the_gradient_asked_for_is_computed(device, backward_calls, name):
     tensors[name].requires_grad_()
     ra.attention(**tensors).sum().backward()
     assert_accurate_gradients([x.grad for x in tensors.values()], 1.0, **tensors)
-    assert [x for x in tensors if backward_calls[0][0][f"d{x}"] is not None] == [name]
+    assert [x for x in tensors if f"d{x}" in backward_calls[0]] == [name]
 
 
 def test_gradients_reach_through_out_and_a_wider_dtype(device):
@@ -123,7 +123,7 @@ def test_determinism_follows_the_option_and_torch(device, backward_calls):
             ra.attention(*inputs, deterministic=option).sum().backward()
         finally:
             torch.use_deterministic_algorithms(False)
-    assert [options[-1] for _, options in backward_calls] == [False, True, True]
+    assert [call["deterministic"] for call in backward_calls] == [False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_packed_gradient_is_written_in_place(device, backward_calls, shape, ax
     dout = torch.randn_like(out)
     (gradient,) = torch.autograd.grad(out, packed, dout)
     assert_accurate_gradients(gradient.unbind(axis), dout, *packed.unbind(axis), **options)
-    assert backward_calls[0][0]["dq"].data_ptr() == gradient.data_ptr()
+    assert backward_calls[0]["dq"].data_ptr() == gradient.data_ptr()
 
 
 def test_a_packed_tensor_without_a_gradient(device):

@@ -161,6 +161,11 @@ def test_windows_are_checked_and_timed(case, timed):
     assert [bool(result.times) for result in results.values()] == [True] * (1 if case is WINDOW else 2)
 
 
+@pytest.mark.parametrize("case", FLEX, ids=lambda case: case.name)
+def test_functions_are_checked_and_timed(case):
+    assert measure(replace(case, timed="backward"), rapt=contenders.rapt)["rapt"].times
+
+
 def test_a_wrong_shared_bias_gradient_is_reported():
     wrong = spoiled(lambda gradients: gradients.dbias.mul_(1.01))
     assert measure(replace(SWIN, timed="backward"), wrong=wrong)["wrong"].note.startswith("wrong")

@@ -19,6 +19,8 @@ BAD = [
     ({"seqused_k": [3, 4]}, TypeError, "seqused_k must be a torch.Tensor"),
     ({"causal": "no"}, TypeError, "causal must be a bool, not str"),
     ({"scale": torch.tensor(0.5)}, TypeError, "scale must be a float or None, not Tensor"),
+    ({"casual": True}, TypeError, "unexpected keyword argument 'casual'"),
+    ({"dq": Q}, TypeError, "unexpected keyword argument 'dq'"),
     ({"layout": 1}, TypeError, "layout must be a str"),
     ({"out_dtype": np.float32}, TypeError, "out_dtype must be a dtype of q's library"),
     ({"v": V.to_sparse()}, TypeError, "v must be a dense tensor"),
@@ -105,7 +107,7 @@ def test_bad_packing(qkv, axis, error, message):
 def test_every_option_is_documented_or_refused():
     parameters = inspect.signature(ra.attention).parameters
     not_built = [name for name in parameters if f"    {name}: " not in ra.attention.__doc__]
-    assert "score_mod" in not_built
+    assert "descale" in not_built
     for name in not_built:
         with pytest.raises(NotImplementedError, match=f"does not support {name} yet"):
             ra.attention(Q, K, V, **{name: 1})

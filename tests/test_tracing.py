@@ -7,6 +7,7 @@ import pytest
 import rapt_attn as ra
 import torch
 from plain import assert_accurate, leaves, normal, qkv
+from rapt_attn._torch.operators import BACKWARD, FORWARD, INTO, flat
 from torch.fx.experimental.proxy_tensor import make_fx
 
 pytestmark = pytest.mark.filterwarnings("error:Dynamo", "ignore:.*torch.jit")
@@ -183,16 +184,17 @@ def test_opcheck(device, form):
 
     def shared(*tensors):
         q, k, v = (*tensors[:-1], None, None)[:3]
-        inputs = (q, k, v, None, tensors[-1], cu, cu, None, None, None, seed, None, None, None, None, None)
-        return (*inputs, layout, None, True, "bottom-right", 0.25, None, None, None, None, False, False, axis)
+        call = {"q": q, "k": k, "v": v, "bias": tensors[-1], "cu_seqlens_q": cu, "cu_seqlens_k": cu, "seed": seed}
+        return call | {"layout": layout, "causal": True, "dropout": 0.25, "axis": axis}
 
     ra.register_torch_operators()
     forward, backward = torch.ops.rapt_attn.attention.default, torch.ops.rapt_attn.backward.default
-    out, lse, stats = forward(*shared(*tensors, bias), True, True, None)
-    wanted = (True, axis is None, axis is None, True, False)
+    results = {"return_lse": True, "return_stats": True}
+    out, lse, stats = forward(*flat(shared(*tensors, bias) | results, FORWARD))
+    saved = {"out": out, "stats": stats, "dout": out, "dlse": lse, "wanted": "q bias" if axis else "q k v bias"}
     for operator, arguments in [
-        (forward, (*shared(*leaves(*tensors, bias)), True, True, None)),
-        (backward, (*shared(*tensors, bias), out, None, stats, out, lse, *wanted)),
+        (forward, flat(shared(*leaves(*tensors, bias)) | results, FORWARD)),
+        (backward, flat(shared(*tensors, bias) | saved, BACKWARD)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
@@ -201,11 +203,11 @@ def test_opcheck_of_the_serving_operators():
     (q, k, v), (_, k_new, v_new), used = qkv(), qkv(keys=3), torch.tensor([53, 7])
     out, lse = ra.attention(q, k, v, return_lse=True)
     parts, status, ops = [out, -out, lse, lse + 1], torch.zeros(1, dtype=torch.int64), torch.ops.rapt_attn
-    options = ("bshd", None, True, "bottom-right", 0.0, None, None, None, None, False, False, None)
+    planned = {"q": q, "k": k, "v": v, "causal": True, "out": out, "lse": lse, "status": status}
     for operator, arguments in [
         (ops.merge, (leaves(*parts), "bshd", torch.float32)),
         (ops.merge_backward, (parts, "bshd", out, lse, [True, False, False, True])),
         (ops.append, (k, v, k_new, v_new, None, None, used, *[None] * 9, status, "bshd", "halves")),
-        (ops.attention_into, (q, k, v, *[None] * 13, *options, out, lse, status)),
+        (ops.attention_into, flat(planned, INTO)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

@@ -87,14 +87,6 @@ def test_numpy_and_plans_match_torch():
         np.testing.assert_array_equal(found, right.detach().numpy())
 
 
-@pytest.mark.parametrize("device", ["simulator", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
-@pytest.mark.parametrize("name", EACH)
-def test_a_gpu_refuses_each(device, name):
-    value = EACH[name].to(device) if torch.is_tensor(EACH[name]) else EACH[name]
-    with pytest.raises(NotImplementedError, match=f"{name} has no GPU kernel"):
-        ra.attention(*qkv(device=device), **{name: value})
-
-
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

@@ -1,54 +1,152 @@
-"""How the public functions, the adapters and the extension pass a call to one another."""
+"""The keywords of attention's entry points, and how a call is passed to the adapters and the extension."""
 
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, Literal, TypedDict, TypeVar
 
-from ._native import OPERANDS
+from ._native import TABLES
 
-Tensors = list[Any]
-"""A tensor or None for each of `OPERANDS`. A forward call's list ends with `out`, or with `lse` and a status."""
-Options = tuple[Any, ...]
-"""`(layout, scale, causal, align, dropout, left, right, chunk, softcap, batch_invariant, deterministic)`."""
-Results = tuple[Any, Any, Any]
-"""`(return_lse, return_stats, out_dtype)`."""
+Call = dict[str, Any]
+"""Arguments by name, starting with q, k and v. Any may be left out, which costs less than its default."""
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-BIAS, SEED, QV, PAGE_TABLE, OUT, DQ = map(OPERANDS.index, ("bias", "seed", "qv", "page_table", "out", "dq"))
-SLOPES, SINKS = map(OPERANDS.index, ("alibi_slopes", "sinks"))
-DROPOUT = 4
 
-DIFFERENTIABLE = (0, 1, 2, BIAS, SINKS)
-"""Where the tensors lie whose gradients start at `DQ`."""
+class _Shared(TypedDict, total=False):
+    layout: Literal["bshd", "bhsd"]
+    scale: float | None
+    causal: bool
+    align: Literal["bottom-right", "top-left"]
+    window: tuple[int | None, int | None] | None
+    chunk: int | None
+    mask: Any
+    bias: Any
+    softcap: float | None
+    alibi_slopes: Any
+    sinks: Any
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    seqused_q: Any
+    seqused_k: Any
+    k_start: Any
+    batch_invariant: bool
 
+
+class TrainingOptions(_Shared, total=False):
+    """Those that both passes take."""
+
+    dropout: float
+    seed: Any
+    deterministic: bool
+
+
+class InferenceOptions(_Shared, total=False):
+    """Those that a plan takes."""
+
+    qv: Any
+    page_table: Any
+    page_indptr: Any
+    out: Any
+    out_dtype: Any
+    return_lse: bool
+
+
+class AttentionOptions(TrainingOptions, InferenceOptions, total=False):
+    descale: tuple[Any, Any, Any] | None
+    precision: Literal["fp8"] | None
+    return_stats: bool
+
+
+TRAINING, INFERENCE, ATTENTION = (
+    frozenset(options.__annotations__) for options in (TrainingOptions, InferenceOptions, AttentionOptions)
+)
+_NOT_BUILT = ("descale", "precision")
+READY = ATTENTION - {"window", "score_mod", "mask_mod", *_NOT_BUILT}
+"""The options that need no `translate`."""
+
+_FLAGS = ("causal", "batch_invariant", "deterministic", "return_lse", "return_stats")
+DEFAULTS: Call = {"layout": "bshd", "align": "bottom-right", "dropout": 0.0} | dict.fromkeys(_FLAGS, False)
+"""Those that are not None."""
+SETTINGS = frozenset(
+    {*DEFAULTS, "scale", "left", "right", "chunk", "softcap", "out_dtype", "program", "integers", "floats"}
+)
+"""What a translated call may hold beside tensors."""
+
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", *TABLES)
+GRADIENTS = tuple(f"d{name}" for name in DIFFERENTIABLE)
 OUTPUTS = frozenset({"out", "lse", "status", "workspace"})
 APPEND_OUTPUTS = frozenset({"k", "v", "out", "status"})
-GRADIENTS = frozenset(OPERANDS[DQ:])
-FORWARD_OPERANDS = (*OPERANDS[: OUT + 2], "status")
 
 
-class Packed(NamedTuple):
-    """Stands in for q when one tensor holds q, k and v."""
+def taking(options: type) -> Callable[[Function], Function]:
+    """Shows a function's `**options` one by one to `help` and `inspect`."""
 
-    qkv: Any
-    axis: int
+    def spell_out(function: Function) -> Function:
+        signature, parameter = inspect.signature(function), inspect.Parameter
+        *own, _ = signature.parameters.values()
+        keywords = [
+            parameter(name, parameter.KEYWORD_ONLY, default=DEFAULTS.get(name), annotation=annotation)
+            for name, annotation in options.__annotations__.items()
+        ]
+        function.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
+        return function
+
+    return spell_out
 
 
-def thirds(qkv: Any, axis: int) -> list[Any]:
-    """Views of the q, k and v in `qkv`."""
-    if not isinstance(axis, int):
-        raise TypeError(f"axis must be an int, not {type(axis).__name__}")
-    if not -qkv.ndim <= axis < qkv.ndim or qkv.shape[axis] != 3:
-        raise ValueError(f"qkv has shape {list(qkv.shape)}, but must have an axis {axis} of size 3")
-    return [qkv[(slice(None),) * (axis % qkv.ndim) + (third,)] for third in range(3)]
+def refuse_others(function: str, options: Collection[str], accepted: Collection[str]) -> None:
+    for name in options:
+        if name not in accepted:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
 
 
-def sides(window: Any) -> tuple[Any, Any]:
-    """The `left` and `right` of a window. The extension checks each."""
-    if window is None:
-        return None, None
+def translate(call: Call, adapter: Any) -> Any:
+    """Replaces the options that the extension does not know. Gives the trace of the functions, if there are any."""
+    for name in _NOT_BUILT:
+        if call.pop(name, None) is not None:
+            raise NotImplementedError(f"rapt_attn does not support {name} yet; only the default is accepted")
+    if (window := call.pop("window", None)) is not None:
+        call["left"], call["right"] = _sides(window)
+
+    score_mod, mask_mod = call.pop("score_mod", None), call.pop("mask_mod", None)
+    if score_mod is None and mask_mod is None:
+        return None
+    trace = adapter.Trace(call["q"].device)
+    if mask_mod is not None:
+        trace.add_mask_mod(_function("mask_mod", mask_mod))
+    if score_mod is not None:
+        trace.add_score_mod(_function("score_mod", score_mod))
+    call.update(trace.arguments())
+    return trace
+
+
+def _function(name: str, function: Any) -> Any:
+    if not callable(function):
+        raise TypeError(f"{name} must be a function or None, not {type(function).__name__}")
+    return function
+
+
+def _sides(window: Any) -> tuple[Any, Any]:
+    """The extension checks each."""
     if not isinstance(window, (tuple, list)):
         raise TypeError(f"window must be a pair (left, right) or None, not {type(window).__name__}")
     if len(window) != 2:
         raise ValueError(f"window has {len(window)} entries, but must be a pair (left, right)")
     return window[0], window[1]
+
+
+def tensors_of(call: Call) -> Call:
+    return {name: value for name, value in call.items() if value is not None and name not in SETTINGS}
+
+
+def thirds(qkv: Any, axis: int, names: tuple[str, ...] = ("q", "k", "v")) -> Call:
+    """Views of the q, k and v in `qkv`."""
+    if not isinstance(axis, int):
+        raise TypeError(f"axis must be an int, not {type(axis).__name__}")
+    if not -qkv.ndim <= axis < qkv.ndim or qkv.shape[axis] != 3:
+        raise ValueError(f"qkv has shape {list(qkv.shape)}, but must have an axis {axis} of size 3")
+    return {name: qkv[(slice(None),) * (axis % qkv.ndim) + (third,)] for third, name in enumerate(names)}
 
 
 def merge_names(parts: int) -> list[str]:

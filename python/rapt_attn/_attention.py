@@ -1,58 +1,22 @@
 """The forward pass, which hands its arguments to the adapter for q's framework."""
 
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._arguments import Packed, sides
+from ._arguments import ATTENTION, READY, AttentionOptions, refuse_others, taking, translate
 from ._frameworks import adapter_for
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Tensor = TypeVar("Tensor")
 
-_NOT_BUILT = ("score_mod", "mask_mod", "descale", "precision")
 
-
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    layout: Literal["bshd", "bhsd"] = "bshd",
-    scale: float | None = None,
-    causal: bool = False,
-    align: Literal["bottom-right", "top-left"] = "bottom-right",
-    window: tuple[int | None, int | None] | None = None,
-    chunk: int | None = None,
-    mask: Any = None,
-    bias: Any = None,
-    softcap: float | None = None,
-    alibi_slopes: Any = None,
-    sinks: Any = None,
-    score_mod: Callable[..., Any] | None = None,
-    mask_mod: Callable[..., Any] | None = None,
-    dropout: float = 0.0,
-    seed: Any = None,
-    cu_seqlens_q: Any = None,
-    cu_seqlens_k: Any = None,
-    seqused_q: Any = None,
-    seqused_k: Any = None,
-    k_start: Any = None,
-    qv: Any = None,
-    page_table: Any = None,
-    page_indptr: Any = None,
-    descale: tuple[Any, Any, Any] | None = None,
-    precision: Literal["fp8"] | None = None,
-    deterministic: bool = False,
-    batch_invariant: bool = False,
-    out: Tensor | None = None,
-    out_dtype: Any = None,
-    return_lse: bool = False,
-    return_stats: bool = False,
-) -> Any:
+@taking(AttentionOptions)
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: "Unpack[AttentionOptions]") -> Any:
     """Computes `softmax(scale * q @ k.T + bias) @ v` without storing the scores.
 
     All tensors are torch tensors on one device, or all are NumPy arrays, with any strides. The same kind comes back.
-    In torch, `out` and `lse` are differentiable with respect to q, k, v, bias and sinks.
-    Only the CPU runs `window`, `chunk`, `softcap`, `alibi_slopes` and `sinks`.
+    In torch, `out` and `lse` are differentiable with respect to q, k, v, bias, sinks and what `score_mod` captures.
 
     Args:
         q: Queries, `[B, Sq, Hq, D]`, or `[tokens, Hq, D]` with `cu_seqlens_q`.
@@ -69,6 +33,8 @@ def attention(
         softcap: Turns each scaled score into `softcap * tanh(score / softcap)`, before anything is added.
         alibi_slopes: `[Hq]` or `[B, Hq]` floats, by which a score falls for each key between it and the diagonal.
         sinks: `[Hq]` unscaled logits, which join each row's softmax and LSE, and have no value.
+        score_mod: Replaces each score, after the bias, with `score_mod(score, b, h, i, j)`. It is traced on every call.
+        mask_mod: Hides the keys for which `mask_mod(b, h, i, j)` is false.
         dropout: The probability that a weight is dropped; the others are scaled up to match.
         seed: Decides which: an int, or one int64 on q's device. By default it is drawn from the framework's generator.
         cu_seqlens_q: `[B + 1]` boundaries of the sequences packed in `q`.
@@ -87,28 +53,22 @@ def attention(
         return_stats: Whether to return, last, the statistics that `backward` needs.
 
     Raises:
-        TypeError: An argument has the wrong type.
+        TypeError: An argument has the wrong type, or a function does something that cannot be traced.
         ValueError: An argument has the wrong value, shape, dtype or device.
         NotImplementedError: An option not listed here is set, or the device has no kernel for the call.
         RuntimeError: The driver or the device failed.
     """
-    # Spelled out, because a loop over the names would slow every call.
-    if score_mod is not None or mask_mod is not None or descale is not None or precision is not None:
-        raise _not_built(locals())
-    tensors = [
-        q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start, seed, qv, page_table,
-        page_indptr, alibi_slopes, sinks, out,
-    ]  # fmt: skip
-    left, right = (None, None) if window is None else sides(window)
-    options = (layout, scale, causal, align, dropout, left, right, chunk, softcap, batch_invariant, deterministic)
-    results = (return_lse, return_stats, out_dtype)
-    if isinstance(q, Packed):
-        tensors[0] = q.qkv
-        return adapter_for(type(q.qkv), "qkv").attention(tensors, options, results, q.axis)
-    return adapter_for(type(q)).attention(tensors, options, results, None)
+    call, adapter = {"q": q, "k": k, "v": v, **options}, adapter_for(type(q))
+    for name in options:
+        if name not in READY:
+            refuse_others("attention", options, ATTENTION)
+            translate(call, adapter)
+            break
+    return adapter.attention(call, None)
 
 
-def attention_qkv(qkv: Any, *, axis: int = -3, **options: Any) -> Any:
+@taking(AttentionOptions)
+def attention_qkv(qkv: Any, *, axis: int = -3, **options: "Unpack[AttentionOptions]") -> Any:
     """`attention` on q, k and v that are stacked in one tensor, whose gradient is then written in one piece.
 
     Args:
@@ -118,9 +78,7 @@ def attention_qkv(qkv: Any, *, axis: int = -3, **options: Any) -> Any:
     """
     if axis is None:
         raise TypeError("axis must be an int, not None")
-    return attention(Packed(qkv, axis), None, None, **options)
-
-
-def _not_built(arguments: dict[str, Any]) -> NotImplementedError:
-    names = [name for name in _NOT_BUILT if arguments[name] is not None]
-    return NotImplementedError(f"rapt_attn does not support {' or '.join(names)} yet; only the default is accepted")
+    refuse_others("attention_qkv", options, ATTENTION)
+    call, adapter = {"q": qkv, "k": None, "v": None, **options}, adapter_for(type(qkv), "qkv")
+    translate(call, adapter)
+    return adapter.attention(call, axis)

@@ -1,10 +1,13 @@
 """The backward pass, for callers without autograd."""
 
-from collections.abc import Collection
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ._arguments import sides
+from ._arguments import TRAINING, TrainingOptions, refuse_others, taking, translate
 from ._frameworks import adapter_for
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _NAMES = ("q", "k", "v", "bias", "sinks")
 
@@ -28,6 +31,18 @@ class GradientsWithSinks(NamedTuple):
     dsinks: Any
 
 
+class GradientsWithCaptured(NamedTuple):
+    """`Gradients`, of a call that asks for those of captured tensors."""
+
+    dq: Any
+    dk: Any
+    dv: Any
+    dbias: Any
+    dsinks: Any
+    dcaptured: tuple[Any, ...]
+
+
+@taking(TrainingOptions)
 def backward(
     dout: Any,
     q: Any,
@@ -39,31 +54,13 @@ def backward(
     lse: Any = None,
     dlse: Any = None,
     wrt: Collection[str] = ("q", "k", "v"),
+    captured: Sequence[Any] = (),
     dq: Any = None,
     dk: Any = None,
     dv: Any = None,
     dbias: Any = None,
     dsinks: Any = None,
-    layout: Literal["bshd", "bhsd"] = "bshd",
-    scale: float | None = None,
-    causal: bool = False,
-    align: Literal["bottom-right", "top-left"] = "bottom-right",
-    window: tuple[int | None, int | None] | None = None,
-    chunk: int | None = None,
-    mask: Any = None,
-    bias: Any = None,
-    softcap: float | None = None,
-    alibi_slopes: Any = None,
-    sinks: Any = None,
-    dropout: float = 0.0,
-    seed: Any = None,
-    cu_seqlens_q: Any = None,
-    cu_seqlens_k: Any = None,
-    seqused_q: Any = None,
-    seqused_k: Any = None,
-    k_start: Any = None,
-    deterministic: bool = False,
-    batch_invariant: bool = False,
+    **options: "Unpack[TrainingOptions]",
 ) -> Any:
     """Computes the gradients of a call of `attention`, whose inputs and options must be passed again unchanged.
 
@@ -74,6 +71,7 @@ def backward(
         lse: What it returned for `return_lse=True`. It can stand in for `stats`, but is inaccurate on huge scores.
         dlse: The gradient with respect to the LSE.
         wrt: Which of `"q"`, `"k"`, `"v"`, `"bias"` and `"sinks"` to compute gradients for.
+        captured: Tensors that `score_mod` reads, whose gradients are wanted too.
         dq: Where to write q's gradient, which is then computed whatever `wrt` says; q's dtype or float32.
         dk: Likewise, for k.
         dv: Likewise, for v.
@@ -83,6 +81,7 @@ def backward(
 
     Returns:
         The named tuple `(dq, dk, dv, dbias)`, which has `dsinks` at its end if the call has sinks.
+        With `captured`, it ends with `dsinks` and the tuple `dcaptured`.
 
     Raises:
         The same errors as `attention`.
@@ -92,12 +91,25 @@ def backward(
     for name in wrt:
         if name not in _NAMES:
             raise ValueError(f"wrt holds {name!r}, but may hold only 'q', 'k', 'v', 'bias' and 'sinks'")
-    for name, tensor in (("bias", bias), ("sinks", sinks)):
-        if name in wrt and tensor is None:
+    refuse_others("backward", options, TRAINING)
+    for name in ("bias", "sinks"):
+        if name in wrt and options.get(name) is None:
             raise ValueError(f"wrt holds {name!r}, but the call has no {name}")
 
-    inputs = [q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start, seed, None, None, None]
-    tensors = [*inputs, alibi_slopes, sinks, out, lse, stats, dout, dlse, dq, dk, dv, dbias, dsinks]
-    options = (layout, scale, causal, align, dropout, *sides(window), chunk, softcap, batch_invariant, deterministic)
-    gradients = adapter_for(type(q)).backward(tensors, options, [name in wrt for name in _NAMES])
-    return Gradients(*gradients[:-1]) if sinks is None else GradientsWithSinks(*gradients)
+    call, adapter = {"q": q, "k": k, "v": v, **options}, adapter_for(type(q))
+    call.update(out=out, lse=lse, stats=stats, dout=dout, dlse=dlse, dq=dq, dk=dk, dv=dv, dbias=dbias, dsinks=dsinks)
+    tables = _tables_of(captured, translate(call, adapter))
+    found = adapter.backward(call, [name for name in _NAMES if name in wrt] + list(dict.fromkeys(tables)))
+    gradients = [found.get(name) for name in _NAMES]
+    if tables:
+        return GradientsWithCaptured(*gradients, tuple(found[name] for name in tables))  # type: ignore[call-arg]
+    return Gradients(*gradients[:-1]) if call.get("sinks") is None else GradientsWithSinks(*gradients)
+
+
+def _tables_of(captured: Any, trace: Any) -> list[str]:
+    if not isinstance(captured, (tuple, list)):
+        raise TypeError(f"captured must be a tuple or a list of tensors, not {type(captured).__name__}")
+    tables = [trace and trace.name_of(tensor) for tensor in captured]
+    if None in tables:
+        raise ValueError(f"captured[{tables.index(None)}] is not itself a tensor that score_mod reads")
+    return tables

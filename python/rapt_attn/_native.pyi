@@ -3,17 +3,17 @@ from typing import Any
 
 __version__: str
 
-OPERANDS: tuple[str, ...]
-"""The names of a call's tensors, in order."""
+TABLES: tuple[str, ...]
+"""The names that a call has for the tensors that its functions read."""
 
 APPEND_OPERANDS: tuple[str, ...]
-"""The same for an append."""
+"""The names of an append's tensors, in order."""
 
-def attention(framework: ModuleType, tensors: list[Any], options: tuple[Any, ...], results: tuple[Any, ...]) -> Any:
-    """Runs a forward call. `_arguments` describes the arguments."""
+def attention(framework: ModuleType, call: dict[str, Any]) -> Any:
+    """Runs a forward call. `_arguments` describes the dictionary."""
 
-def backward(framework: ModuleType, tensors: list[Any], options: tuple[Any, ...]) -> None:
-    """Fills the gradients that are among `tensors`."""
+def backward(framework: ModuleType, call: dict[str, Any]) -> None:
+    """Fills the gradients that are in `call`."""
 
 def append(framework: ModuleType, tensors: list[Any], layout: str, pairing: str) -> None: ...
 def merge(framework: ModuleType, groups: list[list[Any]], layout: str) -> None:
@@ -25,10 +25,10 @@ class Planned:
     workspace_size: int
     results: list[tuple[str, list[int], str]]
     """The name, the shape and the dtype of each."""
+    floats: list[Any]
+    """Its own tensors that could need a gradient."""
 
-    def __init__(
-        self, framework: ModuleType, tensors: list[Any], options: tuple[Any, ...], results: tuple[Any, ...]
-    ) -> None: ...
+    def __init__(self, framework: ModuleType, call: dict[str, Any]) -> None: ...
     def run(self, given: dict[str, Any]) -> Any:
         """`given` holds tensors by name, and None for those that stay as planned."""
 
@@ -37,11 +37,12 @@ class Planned:
 def check_status(status: int) -> None:
     """Raises the fault that a kernel has noted, if any."""
 
-def has_heads_first(options: tuple[Any, ...]) -> bool:
-    """Whether the layout in `options` puts heads before tokens."""
-
+def has_heads_first(layout: str) -> bool: ...
 def last_plan() -> str | None:
     """Describes the plan of the latest call in this process."""
+
+def compiled_kernels() -> int | None:
+    """How many kernels have been compiled for the GPU of the latest call."""
 
 def use_simulator(enabled: bool) -> None:
     """Sends CPU tensors through the simulated GPU. Only builds with the cargo feature `simulator` have it."""

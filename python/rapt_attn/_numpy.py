@@ -13,52 +13,48 @@ from . import _native
 from ._arguments import (
     APPEND_OUTPUTS,
     DIFFERENTIABLE,
-    DQ,
-    DROPOUT,
     GRADIENTS,
     OUTPUTS,
-    SEED,
-    Options,
-    Results,
-    Tensors,
+    Call,
     as_int64,
     merge_names,
+    tensors_of,
     thirds,
 )
-from ._native import APPEND_OPERANDS, OPERANDS
+from ._functions.numpy import NumpyTrace
+from ._native import APPEND_OPERANDS
 
 if TYPE_CHECKING:
     from ._plan import Plan
 
 _FRAMEWORK = sys.modules[__name__]
+Trace = NumpyTrace
 
 
-def attention(tensors: Tensors, options: Options, results: Results, axis: int | None) -> Any:
-    if tensors[SEED] is None and options[DROPOUT]:
-        tensors[SEED] = int(np.random.randint(2**63, dtype=np.int64))
-    arrays = _all_plain(OPERANDS, _with_seed(tensors), OUTPUTS)
-    if axis is not None:
-        arrays[:3] = thirds(arrays[0], axis)
-    return _native.attention(_FRAMEWORK, arrays, options, results)
+def attention(call: Call, axis: int | None) -> Any:
+    if call.get("seed") is None and call.get("dropout"):
+        call["seed"] = int(np.random.randint(2**63, dtype=np.int64))
+    call = _plain_call(call, OUTPUTS)
+    return _native.attention(_FRAMEWORK, call if axis is None else call | thirds(call["q"], axis))
 
 
-def backward(tensors: Tensors, options: Options, wanted: Sequence[bool]) -> list[Any]:
-    arrays = _all_plain(OPERANDS, _with_seed(tensors), GRADIENTS)
-    for place, (primal, is_wanted) in enumerate(zip(DIFFERENTIABLE, wanted, strict=True), DQ):
-        if is_wanted and arrays[place] is None and arrays[primal] is not None:
-            arrays[place] = np.empty_like(arrays[primal])
-    _native.backward(_FRAMEWORK, arrays, options)
-    return arrays[DQ:]
+def backward(call: Call, wanted: Sequence[str]) -> Call:
+    call = _plain_call(call, GRADIENTS)
+    for name in wanted:
+        if call.get(f"d{name}") is None and call[name] is not None:
+            call[f"d{name}"] = np.empty_like(call[name])
+    _native.backward(_FRAMEWORK, call)
+    return {name: call.get(f"d{name}") for name in DIFFERENTIABLE}
 
 
-def append(tensors: Tensors, layout: str, pairing: str) -> Any:
+def append(tensors: list[Any], layout: str, pairing: str) -> Any:
     *others, q, out, status = _all_plain(APPEND_OPERANDS, tensors, APPEND_OUTPUTS)
     out = np.empty_like(q) if out is None and q is not None else out
     _native.append(_FRAMEWORK, [*others, q, out, status], layout, pairing)
     return out
 
 
-def merge(outs: Tensors, lses: Tensors, layout: str, out_dtype: Any) -> Tensors:
+def merge(outs: list[Any], lses: list[Any], layout: str, out_dtype: Any) -> list[Any]:
     count = len(outs)
     parts = _all_plain(merge_names(count), outs + lses, ())
     dtype = parts[0].dtype if out_dtype is None else out_dtype
@@ -71,24 +67,23 @@ def new_status(like: NDArray[Any]) -> NDArray[Any]:
     return np.zeros(1, np.int64)
 
 
-def plan(tensors: dict[str, Any], options: Options, results: Results) -> _native.Planned:
-    return _native.Planned(_FRAMEWORK, _all_plain(tensors, tensors.values(), OUTPUTS), options, results)
+def plan(call: Call) -> _native.Planned:
+    return _native.Planned(_FRAMEWORK, _plain_call(call, OUTPUTS))
 
 
-def run_plan(plan: "Plan", given: dict[str, Any]) -> Any:
+def run_plan(plan: "Plan", given: Call) -> Any:
     # The plan's own arrays are passed too, since any that had to be copied may have changed.
-    tensors = plan._tensors | {name: array for name, array in given.items() if array is not None}
-    del tensors["status"]
-    return plan._native.run(dict(zip(tensors, _all_plain(tensors, tensors.values(), OUTPUTS), strict=True)))
+    arrays = tensors_of(plan._call) | {"status": None} | {name: x for name, x in given.items() if x is not None}
+    return plan._native.run(_plain_call(arrays, OUTPUTS))
 
 
-def _with_seed(tensors: Tensors) -> Tensors:
-    if isinstance(tensors[SEED], Integral):
-        tensors[SEED] = np.array(as_int64(int(tensors[SEED])), np.int64)
-    return tensors
+def _plain_call(call: Call, outputs: Collection[str]) -> Call:
+    if isinstance(call.get("seed"), Integral):
+        call["seed"] = np.array(as_int64(int(call["seed"])), np.int64)
+    return call | {name: _plain(name, array, name in outputs) for name, array in tensors_of(call).items()}
 
 
-def _all_plain(names: Iterable[str], arrays: Iterable[Any], outputs: Collection[str]) -> Tensors:
+def _all_plain(names: Iterable[str], arrays: Iterable[Any], outputs: Collection[str]) -> list[Any]:
     return [_plain(name, array, name in outputs) for name, array in zip(names, arrays, strict=False)]
 
 

@@ -1,10 +1,13 @@
 """A forward call that is validated and compiled ahead, to be run many times."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._arguments import DIFFERENTIABLE, FORWARD_OPERANDS, OUT, QV, SLOPES, Options, Results, Tensors, sides
+from ._arguments import INFERENCE, Call, InferenceOptions, refuse_others, taking, translate
 from ._frameworks import adapter_for
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Plan:
@@ -15,13 +18,11 @@ class Plan:
         status: One int64 on the plan's device, where a GPU notes a fault for `check`. `append` can share it.
     """
 
-    def __init__(self, tensors: Tensors, options: Options, results: Results) -> None:
-        self._adapter = adapter_for(type(tensors[0]))
-        self.status = self._adapter.new_status(tensors[0])
-        self._tensors = dict(zip(FORWARD_OPERANDS, [*tensors, self.status], strict=True))
-        self._trainable = [tensors[place] for place in (*DIFFERENTIABLE, QV, SLOPES, OUT) if tensors[place] is not None]
-        self._native: _native.Planned = self._adapter.plan(self._tensors, options, results)
-        self._options, self._results = options, self._native.results
+    def __init__(self, call: Call, adapter: Any) -> None:
+        self.status = adapter.new_status(call["q"])
+        self._call, self._run = call | {"status": self.status}, adapter.run_plan
+        self._native: _native.Planned = adapter.plan(self._call)
+        self._trainable, self._results = self._native.floats, self._native.results
         self.workspace_size = self._native.workspace_size
 
     def run(self, q: Any = None, k: Any = None, v: Any = None, **tensors: Any) -> Any:
@@ -41,7 +42,7 @@ class Plan:
         """
         if q is not None or k is not None or v is not None:
             tensors["q"], tensors["k"], tensors["v"] = q, k, v
-        return self._adapter.run_plan(self, tensors)
+        return self._run(self, tensors)
 
     def check(self) -> None:
         """Waits for the current stream, and raises if a run since the last check met a length or a page out of range.
@@ -58,44 +59,16 @@ class Plan:
         return self._native.explain()
 
 
-def plan(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    layout: Literal["bshd", "bhsd"] = "bshd",
-    scale: float | None = None,
-    causal: bool = False,
-    align: Literal["bottom-right", "top-left"] = "bottom-right",
-    window: tuple[int | None, int | None] | None = None,
-    chunk: int | None = None,
-    mask: Any = None,
-    bias: Any = None,
-    softcap: float | None = None,
-    alibi_slopes: Any = None,
-    sinks: Any = None,
-    cu_seqlens_q: Any = None,
-    cu_seqlens_k: Any = None,
-    seqused_q: Any = None,
-    seqused_k: Any = None,
-    k_start: Any = None,
-    qv: Any = None,
-    page_table: Any = None,
-    page_indptr: Any = None,
-    batch_invariant: bool = False,
-    out: Any = None,
-    out_dtype: Any = None,
-    lse: Any = None,
-    return_lse: bool = False,
-) -> Plan:
+@taking(InferenceOptions)
+def plan(q: Any, k: Any, v: Any, *, lse: Any = None, **options: "Unpack[InferenceOptions]") -> Plan:
     """Validates and compiles an inference call of `attention`, which describes the arguments and the errors.
 
-    No tensor's values are read, so lengths and tables may change freely between runs.
+    No tensor's values are read, so lengths and tables may change freely between runs. Functions are traced once, now.
 
     Args:
         lse: Where to write the LSE. It implies `return_lse`.
     """
-    lengths = [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, k_start]
-    tensors = [q, k, v, mask, bias, *lengths, None, qv, page_table, page_indptr, alibi_slopes, sinks, out, lse]
-    options = (layout, scale, causal, align, 0.0, *sides(window), chunk, softcap, batch_invariant, False)
-    return Plan(tensors, options, (lse is not None or return_lse, False, out_dtype))
+    refuse_others("plan", options, INFERENCE)
+    call, adapter = {"q": q, "k": k, "v": v, **options, "lse": lse}, adapter_for(type(q))
+    translate(call, adapter)
+    return Plan(call if lse is None else call | {"return_lse": True}, adapter)

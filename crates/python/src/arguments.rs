@@ -1,50 +1,83 @@
-//! Reads the arguments that are not tensors.
+//! Reads an attention call's arguments from their dictionary.
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyString, PyTuple};
-use rapt_attn::{DType, Error, Options};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString};
+use rapt_attn::{DType, Error, Operand, Options};
 
 use crate::error::raise;
 use crate::framework::Framework;
+use crate::functions::Traced;
 
 /// What a forward call gives back.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Results {
     pub lse: bool,
     pub stats: bool,
     pub out_dtype: Option<DType>,
 }
 
-impl Results {
-    pub fn read<'py>(framework: &Framework<'py>, results: &Bound<'py, PyTuple>) -> PyResult<Self> {
-        let (lse, stats, out_dtype): (Bound<PyAny>, Bound<PyAny>, Option<Bound<PyAny>>) = results.extract()?;
-        Ok(Self {
-            lse: flag("return_lse", &lse)?,
-            stats: flag("return_stats", &stats)?,
-            out_dtype: out_dtype.map(|dtype| float_dtype(framework, "out_dtype", &dtype)).transpose()?,
-        })
+/// What a call says beside its tensors.
+#[derive(Default, PartialEq)]
+pub struct Settings {
+    pub options: Options,
+    pub results: Results,
+    pub functions: Option<Box<Traced>>,
+}
+
+/// The tensors that a call was given.
+pub struct Tensors<'py>(pub Vec<(Operand, Bound<'py, PyAny>)>);
+
+impl<'py> Tensors<'py> {
+    /// Each object that is not None, as the operand in the same position.
+    pub fn listed(operands: &[Operand], objects: &Bound<'py, PyList>) -> Self {
+        Self(operands.iter().copied().zip(objects).filter(|(_, object)| !object.is_none()).collect())
+    }
+
+    pub fn get(&self, operand: Operand) -> Option<&Bound<'py, PyAny>> {
+        self.0.iter().find(|(own, _)| *own == operand).map(|(_, object)| object)
+    }
+
+    pub fn require(&self, operand: Operand) -> PyResult<&Bound<'py, PyAny>> {
+        self.get(operand).ok_or_else(|| missing(operand))
     }
 }
 
-pub fn options(options: &Bound<PyTuple>) -> PyResult<Options> {
-    let [layout, scale, causal, align, dropout, left, right, chunk, softcap, batch_invariant, deterministic]: [Bound<
-        PyAny,
-    >;
-        11] = options.extract()?;
-    Ok(Options {
-        layout: choice("layout", &layout)?,
-        scale: optional_number("scale", &scale)?,
-        causal: flag("causal", &causal)?,
-        align: choice("align", &align)?,
-        dropout: optional_number("dropout", &dropout)?.unwrap_or(0.0),
-        deterministic: flag("deterministic", &deterministic)?,
-        batch_invariant: flag("batch_invariant", &batch_invariant)?,
-        window: (optional_count("window[0]", &left, 0)?, optional_count("window[1]", &right, 0)?),
-        chunk: optional_count("chunk", &chunk, 1)?,
-        softcap: optional_number("softcap", &softcap)?,
-        v_in_k: false,
-    })
+pub fn missing(operand: Operand) -> PyErr {
+    PyTypeError::new_err(format!("{operand} must be a tensor, not None"))
+}
+
+/// Only the names that are present cost time.
+pub fn read<'py>(framework: &Framework<'py>, call: &Bound<'py, PyDict>) -> PyResult<(Tensors<'py>, Settings)> {
+    let (mut tensors, mut settings) = (Vec::with_capacity(call.len()), Settings::default());
+    let Settings { options, results, functions } = &mut settings;
+    for (name, value) in call {
+        match name.cast::<PyString>()?.to_str()? {
+            "layout" => options.layout = choice("layout", &value)?,
+            "align" => options.align = choice("align", &value)?,
+            "causal" => options.causal = flag("causal", &value)?,
+            "deterministic" => options.deterministic = flag("deterministic", &value)?,
+            "batch_invariant" => options.batch_invariant = flag("batch_invariant", &value)?,
+            "return_lse" => results.lse = flag("return_lse", &value)?,
+            "return_stats" => results.stats = flag("return_stats", &value)?,
+            _ if value.is_none() => {}
+            "scale" => options.scale = Some(number("scale", &value)?),
+            "dropout" => options.dropout = number("dropout", &value)?,
+            "softcap" => options.softcap = Some(number("softcap", &value)?),
+            "left" => options.window.0 = Some(count("window[0]", &value, 0)?),
+            "right" => options.window.1 = Some(count("window[1]", &value, 0)?),
+            "chunk" => options.chunk = Some(count("chunk", &value, 1)?),
+            "out_dtype" => results.out_dtype = Some(float_dtype(framework, "out_dtype", &value)?),
+            "program" => functions.get_or_insert_default().program = value.extract()?,
+            "integers" => functions.get_or_insert_default().set_integers(&value)?,
+            "floats" => functions.get_or_insert_default().set_floats(&value)?,
+            name => {
+                let operand = Operand::ALL.iter().find(|operand| operand.name() == name);
+                tensors.push((*operand.ok_or_else(|| PyTypeError::new_err(format!("{name} is no argument")))?, value));
+            }
+        }
+    }
+    Ok((Tensors(tensors), settings))
 }
 
 pub fn choice<T: std::str::FromStr<Err = Error>>(name: &str, value: &Bound<PyAny>) -> PyResult<T> {
@@ -56,18 +89,15 @@ fn flag(name: &str, value: &Bound<PyAny>) -> PyResult<bool> {
 }
 
 /// Refuses tensors, which convert to floats by stalling their device and dropping their gradient.
-fn optional_number(name: &str, value: &Bound<PyAny>) -> PyResult<Option<f64>> {
+fn number(name: &str, value: &Bound<PyAny>) -> PyResult<f64> {
     let is_real = || value.is_instance(&value.py().import("numbers")?.getattr("Real")?);
-    if value.is_none() || value.is_instance_of::<PyFloat>() || is_real()? {
+    if value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyInt>() || is_real()? {
         return value.extract();
     }
     Err(wrong_type(name, "a float or None", value))
 }
 
-fn optional_count(name: &str, value: &Bound<PyAny>, least: usize) -> PyResult<Option<usize>> {
-    if value.is_none() {
-        return Ok(None);
-    }
+fn count(name: &str, value: &Bound<PyAny>, least: usize) -> PyResult<usize> {
     let is_integral = || value.is_instance(&value.py().import("numbers")?.getattr("Integral")?);
     if value.is_instance_of::<PyBool>() || !(value.is_instance_of::<PyInt>() || is_integral()?) {
         return Err(wrong_type(name, "an int or None", value));
@@ -78,7 +108,7 @@ fn optional_count(name: &str, value: &Bound<PyAny>, least: usize) -> PyResult<Op
         )));
     }
     // A count past any length is no limit.
-    Ok(Some(value.extract().unwrap_or(usize::MAX)))
+    Ok(value.extract().unwrap_or(usize::MAX))
 }
 
 fn float_dtype<'py>(framework: &Framework<'py>, name: &str, value: &Bound<'py, PyAny>) -> PyResult<DType> {

@@ -2,49 +2,17 @@
 
 use std::sync::Arc;
 
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
-use rapt_attn::Operand::{
-    AlibiSlopes, Bias, CuSeqlensK, CuSeqlensQ, DBias, DK, DLse, DOut, DQ, DSinks, DV, K, KStart, Lse, Mask, Out,
-    PageIndptr, PageTable, Q, Qv, Seed, SequsedK, SequsedQ, Sinks, Stats, Status, V,
-};
-use rapt_attn::{Attention, Device, Operand, Operands, Options, Plan, TensorSpec};
+use pyo3::types::{PyDict, PyTuple};
+use rapt_attn::Operand::{DOut, K, Lse, Out, Q, Stats, V};
+use rapt_attn::{Attention, Device, Operand, Operands, Options, Pass, Plan, TensorSpec};
 
-use crate::arguments::Results;
+use crate::arguments::{self, Results, Settings, Tensors, missing};
 use crate::call::{Call, Specs, Workspace};
 use crate::error::raise;
 use crate::framework::{Allocator, Framework};
 use crate::plans::{self, Request};
-
-/// The tensors that both passes' lists start with.
-pub const SHARED: [Operand; 18] = [
-    Q,
-    K,
-    V,
-    Mask,
-    Bias,
-    CuSeqlensQ,
-    CuSeqlensK,
-    SequsedQ,
-    SequsedK,
-    KStart,
-    Seed,
-    Qv,
-    PageTable,
-    PageIndptr,
-    AlibiSlopes,
-    Sinks,
-    Out,
-    Lse,
-];
-/// What follows in a backward call's list.
-pub const BACKWARD: [Operand; 8] = [Stats, DOut, DLse, DQ, DK, DV, DBias, DSinks];
-
-/// The tensors of a forward call's list, which may end early.
-pub fn forward_operands() -> impl Iterator<Item = Operand> {
-    SHARED.into_iter().chain([Status])
-}
 
 /// A plan, and how to allocate what its caller does not pass.
 pub struct Prepared {
@@ -56,25 +24,25 @@ pub struct Prepared {
 }
 
 /// Gives `out`, or a tuple of it and the other results asked for. On a GPU, their work has only been queued.
-pub fn forward<'py>(
-    framework: &Framework<'py>,
-    tensors: &Bound<'py, PyList>,
-    options: Options,
-    results: Results,
-) -> PyResult<Bound<'py, PyAny>> {
-    let mut call = Call::new(framework);
-    let prepared = Prepared::forward(&mut call, tensors, options, results)?;
-    let given = |operand| tensors.get_item(SHARED.iter().position(|&shared| shared == operand)?).ok();
-    prepared.run_forward(&mut call, given, Workspace::From(prepared.workspace.as_ref()))
+pub fn forward<'py>(framework: &Framework<'py>, arguments: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
+    let (mut call, (tensors, settings)) = (Call::new(framework), arguments::read(framework, arguments)?);
+    let prepared = Prepared::forward(&mut call, &tensors, settings)?;
+    prepared.run_forward(
+        &mut call,
+        |operand| tensors.get(operand).cloned(),
+        Workspace::From(prepared.workspace.as_ref()),
+    )
 }
 
-/// Fills the gradients that are among `tensors`.
-pub fn backward<'py>(framework: &Framework<'py>, tensors: &Bound<'py, PyList>, options: Options) -> PyResult<()> {
-    let mut call = Call::new(framework);
-    let specs = call.add_given(SHARED.into_iter().chain(BACKWARD), tensors)?;
-    let prepared = plans::find(&call, Request::Attention(options, None), specs, |device, specs| {
-        Prepared::new(framework, &tensors.get_item(0)?, device, options, with_required(specs, &[Q, K, V, Out, DOut])?)
-    })?;
+/// Fills the gradients that are among `arguments`.
+pub fn backward<'py>(framework: &Framework<'py>, arguments: &Bound<'py, PyDict>) -> PyResult<()> {
+    let (mut call, (tensors, settings)) = (Call::new(framework), arguments::read(framework, arguments)?);
+    let specs = call.add_all(&tensors)?;
+    let prepared =
+        plans::find(&call, Request::Attention(Pass::Backward, settings), specs, |device, request, specs| {
+            let specs = with_required(specs, &[Q, K, V, Out, DOut])?;
+            Prepared::new(framework, tensors.require(Q)?, device, request.settings(), specs)
+        })?;
     prepared.run(&mut call, Workspace::From(prepared.workspace.as_ref()))
 }
 
@@ -82,31 +50,35 @@ impl Prepared {
     /// Adds `tensors` to `call`, and finds their plan.
     pub fn forward<'py>(
         call: &mut Call<'_, 'py>,
-        tensors: &Bound<'py, PyList>,
-        mut options: Options,
-        results: Results,
+        tensors: &Tensors<'py>,
+        mut settings: Settings,
     ) -> PyResult<Arc<Self>> {
-        let specs = call.add_given(forward_operands(), tensors)?;
-        options.v_in_k = call.addresses.get(K) == call.addresses.get(V) && v_leads_k(&specs);
-        plans::find(call, Request::Attention(options, Some(results)), specs, |device, specs| {
-            let (q, mut specs) = (tensors.get_item(0)?, with_required(specs, &[Q, K, V])?);
+        let specs = call.add_all(tensors)?;
+        settings.options.v_in_k = call.addresses.get(K) == call.addresses.get(V) && v_leads_k(&specs);
+        plans::find(call, Request::Attention(Pass::Forward, settings), specs, |device, request, specs| {
+            let (q, settings, mut specs) = (tensors.require(Q)?, request.settings(), with_required(specs, &[Q, K, V])?);
             let mut allocators = Vec::new();
-            for (operand, spec) in result_specs(&options, &specs, results)? {
-                allocators.push((operand, call.framework.allocator(&q, spec.shape(), spec.dtype())?));
+            for (operand, spec) in result_specs(&settings.options, &specs, settings.results)? {
+                allocators.push((operand, call.framework.allocator(q, spec.shape(), spec.dtype())?));
                 specs.set(operand, *specs.get(operand).unwrap_or(&spec));
             }
-            Ok(Self { results: allocators, ..Self::new(call.framework, &q, device, options, specs)? })
+            Ok(Self { results: allocators, ..Self::new(call.framework, q, device, settings, specs)? })
         })
     }
 
+    #[cold]
     fn new<'py>(
         framework: &Framework<'py>,
         q: &Bound<'py, PyAny>,
         device: &Device,
-        options: Options,
+        settings: &Settings,
         specs: Operands<TensorSpec>,
     ) -> PyResult<Self> {
-        let plan = q.py().detach(|| Attention::from(options).plan_raw(device, &specs)).map_err(raise)?;
+        let mut attention = Attention::from(settings.options);
+        if let Some(functions) = &settings.functions {
+            attention = functions.added_to(attention, &specs)?;
+        }
+        let plan = q.py().detach(|| attention.plan_raw(device, &specs)).map_err(raise)?;
         let workspace = framework.workspace_allocator(q, plan.workspace_bytes())?;
         Ok(Self { plan, specs, results: Vec::new(), workspace })
     }
@@ -146,8 +118,7 @@ impl Prepared {
 
 pub fn with_required(specs: &[(Operand, TensorSpec)], required: &[Operand]) -> PyResult<Operands<TensorSpec>> {
     let specs: Operands<_> = specs.iter().copied().collect();
-    let missing = required.iter().find(|&&operand| specs.get(operand).is_none());
-    missing.map_or(Ok(specs), |operand| Err(PyTypeError::new_err(format!("{operand} must be a tensor, not None"))))
+    required.iter().find(|&&operand| specs.get(operand).is_none()).map_or(Ok(specs), |&operand| Err(missing(operand)))
 }
 
 /// Whether v would be the first columns of k, if the two had one address.

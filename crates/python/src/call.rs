@@ -7,6 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rapt_attn::{Addresses, Operand, Operands, Plan, Stream, TensorSpec, cpu};
 
+use crate::arguments::Tensors;
 use crate::error::raise;
 use crate::framework::{Allocator, Framework};
 use crate::memory::{Memory, Place};
@@ -38,15 +39,10 @@ impl<'a, 'py> Call<'a, 'py> {
         }
     }
 
-    /// Adds each object that is not None, as the operand in the same position.
-    pub fn add_given(
-        &mut self,
-        operands: impl IntoIterator<Item = Operand>,
-        objects: impl IntoIterator<Item = Bound<'py, PyAny>>,
-    ) -> PyResult<Specs> {
-        let mut specs = Vec::with_capacity(12);
-        for (operand, object) in operands.into_iter().zip(objects).filter(|(_, object)| !object.is_none()) {
-            specs.push((operand, self.add(operand, &object)?));
+    pub fn add_all(&mut self, tensors: &Tensors<'py>) -> PyResult<Specs> {
+        let mut specs = Vec::with_capacity(tensors.0.len());
+        for (operand, object) in &tensors.0 {
+            specs.push((*operand, self.add(*operand, object)?));
         }
         Ok(specs)
     }

@@ -5,6 +5,7 @@ mod attention;
 mod call;
 mod error;
 mod framework;
+mod functions;
 mod memory;
 mod planned;
 mod plans;
@@ -14,11 +15,11 @@ mod tensor;
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;
-    use pyo3::types::{PyList, PyTuple};
+    use pyo3::types::{PyDict, PyList, PyTuple};
     use rapt_attn::{Fault, Layout, Operand};
 
-    use crate::arguments::{self, Results, choice};
-    use crate::attention::{BACKWARD, Prepared, SHARED};
+    use crate::arguments::choice;
+    use crate::attention::Prepared;
     use crate::error::raise;
     use crate::framework::Framework;
     #[pymodule_export]
@@ -29,33 +30,17 @@ mod _native {
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
         module.add("APPEND_OPERANDS", PyTuple::new(module.py(), serving::APPEND.map(Operand::name))?)?;
-        let names: Vec<_> = SHARED.into_iter().chain(BACKWARD).map(Operand::name).collect();
-        module.add("OPERANDS", PyTuple::new(module.py(), names)?)
+        module.add("TABLES", PyTuple::new(module.py(), Operand::TABLES.map(Operand::name))?)
     }
 
     #[pyfunction]
-    fn attention<'py>(
-        framework: Bound<'py, PyAny>,
-        tensors: &Bound<'py, PyList>,
-        options: &Bound<'py, PyTuple>,
-        results: &Bound<'py, PyTuple>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let framework = Framework(framework);
-        crate::attention::forward(
-            &framework,
-            tensors,
-            arguments::options(options)?,
-            Results::read(&framework, results)?,
-        )
+    fn attention<'py>(framework: Bound<'py, PyAny>, call: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
+        crate::attention::forward(&Framework(framework), call)
     }
 
     #[pyfunction]
-    fn backward<'py>(
-        framework: Bound<'py, PyAny>,
-        tensors: &Bound<'py, PyList>,
-        options: &Bound<'py, PyTuple>,
-    ) -> PyResult<()> {
-        crate::attention::backward(&Framework(framework), tensors, arguments::options(options)?)
+    fn backward<'py>(framework: Bound<'py, PyAny>, call: &Bound<'py, PyDict>) -> PyResult<()> {
+        crate::attention::backward(&Framework(framework), call)
     }
 
     #[pyfunction]
@@ -78,8 +63,8 @@ mod _native {
     }
 
     #[pyfunction]
-    fn has_heads_first(options: &Bound<PyTuple>) -> PyResult<bool> {
-        Ok(arguments::options(options)?.layout == Layout::Bhsd)
+    fn has_heads_first(layout: &Bound<PyAny>) -> PyResult<bool> {
+        Ok(choice::<Layout>("layout", layout)? == Layout::Bhsd)
     }
 
     #[pyfunction]
@@ -90,6 +75,11 @@ mod _native {
     #[pyfunction]
     fn last_plan() -> Option<String> {
         plans::latest::<Prepared>().map(|prepared| prepared.plan.to_string())
+    }
+
+    #[pyfunction]
+    fn compiled_kernels() -> Option<usize> {
+        Some(plans::latest::<Prepared>()?.plan.device().gpu()?.compiled_kernels())
     }
 
     #[cfg(feature = "simulator")]

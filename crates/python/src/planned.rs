@@ -6,11 +6,12 @@ use std::sync::Arc;
 use dlpark::tensor::TensorRef;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::PyDict;
+use rapt_attn::DType::{BF16, F16, F32, F64};
 use rapt_attn::{Operand, TensorSpec};
 
-use crate::arguments::{self, Results};
-use crate::attention::{Prepared, forward_operands};
+use crate::arguments;
+use crate::attention::Prepared;
 use crate::call::{Call, Workspace};
 use crate::framework::{Framework, with_room_to_align};
 use crate::memory::{Memory, Place, invalid};
@@ -27,18 +28,12 @@ pub struct Planned {
 #[pymethods]
 impl Planned {
     #[new]
-    fn new<'py>(
-        framework: Bound<'py, PyAny>,
-        tensors: &Bound<'py, PyList>,
-        options: &Bound<'py, PyTuple>,
-        results: &Bound<'py, PyTuple>,
-    ) -> PyResult<Self> {
+    fn new<'py>(framework: Bound<'py, PyAny>, arguments: &Bound<'py, PyDict>) -> PyResult<Self> {
         let framework = Framework(framework);
-        let mut call = Call::new(&framework);
-        let (options, results) = (arguments::options(options)?, Results::read(&framework, results)?);
-        let prepared = Prepared::forward(&mut call, tensors, options, results)?;
-        let operands = forward_operands().zip(tensors).filter(|(operand, _)| prepared.specs.get(*operand).is_some());
-        let operands = operands.map(|(operand, object)| (operand, (!object.is_none()).then(|| object.unbind())));
+        let (mut call, (tensors, settings)) = (Call::new(&framework), arguments::read(&framework, arguments)?);
+        let prepared = Prepared::forward(&mut call, &tensors, settings)?;
+        let operands =
+            prepared.specs.iter().map(|(operand, _)| (operand, tensors.get(operand).cloned().map(Bound::unbind)));
         Ok(Self { operands: operands.collect(), framework: framework.0.clone().unbind(), place: call.place, prepared })
     }
 
@@ -53,6 +48,13 @@ impl Planned {
         let describe =
             |(operand, spec): (Operand, &TensorSpec)| (operand.name(), spec.shape().to_vec(), spec.dtype().to_string());
         results.into_iter().flatten().map(describe).collect()
+    }
+
+    /// The plan's own tensors that could need a gradient.
+    #[getter]
+    fn floats(&self) -> Vec<&Py<PyAny>> {
+        let is_float = |operand| matches!(self.prepared.specs[operand].dtype(), F16 | BF16 | F32 | F64);
+        self.operands.iter().filter(|(operand, _)| is_float(*operand)).filter_map(|(_, own)| own.as_ref()).collect()
     }
 
     fn explain(&self) -> String {

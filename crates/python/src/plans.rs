@@ -6,10 +6,10 @@ use std::mem;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
-use rapt_attn::{Device, Layout, Options, Pairing};
+use rapt_attn::{Device, Layout, Pairing, Pass};
 use rustc_hash::FxHashMap;
 
-use crate::arguments::Results;
+use crate::arguments::Settings;
 use crate::call::{Call, Specs};
 use crate::error::raise;
 use crate::memory::Place;
@@ -20,11 +20,17 @@ const CAPACITY: usize = 1024;
 /// What a call asks for, beside its tensors. Each kind has its own type of plan.
 #[derive(PartialEq)]
 pub enum Request {
-    /// Only a forward call has results.
-    Attention(Options, Option<Results>),
+    Attention(Pass, Settings),
     Append(Layout, Pairing),
     /// With the number of tensors in each group.
     Merge(Layout, Vec<usize>),
+}
+
+impl Request {
+    pub fn settings(&self) -> &Settings {
+        let Self::Attention(_, settings) = self else { unreachable!("only attention asks for its settings") };
+        settings
+    }
 }
 
 /// Everything that a plan depends on.
@@ -42,9 +48,11 @@ impl Eq for Key {}
 
 impl Hash for Key {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        let scale = if let Request::Attention(options, _) = self.request { options.scale } else { None };
-        // Adding zero makes the two zeros, which are equal, hash alike.
-        (self.place, scale.map(|scale| (scale + 0.0).to_bits()), &self.specs).hash(state);
+        (self.place, &self.specs).hash(state);
+        if let Request::Attention(_, Settings { options, functions, .. }) = &self.request {
+            // Adding zero makes the two zeros, which are equal, hash alike.
+            (options.scale.map(|scale| (scale + 0.0).to_bits()), functions).hash(state);
+        }
     }
 }
 
@@ -71,14 +79,14 @@ pub fn find<P: Any + Send + Sync>(
     call: &Call,
     request: Request,
     specs: Specs,
-    make: impl FnOnce(&Device, &Specs) -> PyResult<P>,
+    make: impl FnOnce(&Device, &Request, &Specs) -> PyResult<P>,
 ) -> PyResult<Arc<P>> {
     let key = Key { framework: call.framework.0.as_ptr() as usize, place: call.place, request, specs };
     let known = plans().known.get(&key).cloned();
     let plan = match known {
         Some(plan) => plan,
         None => {
-            let plan: Shared = Arc::new(make(&device(call.framework.py(), call.place)?, &key.specs)?);
+            let plan: Shared = Arc::new(make(&device(call.framework.py(), call.place)?, &key.request, &key.specs)?);
             let _forgotten = remember(key, plan.clone());
             plan
         }

@@ -10,6 +10,7 @@ use rapt_attn::Operand::{
 };
 use rapt_attn::{Append, Layout, Merge, Operand, Operands, Pairing};
 
+use crate::arguments::Tensors;
 use crate::attention::with_required;
 use crate::call::{Call, Specs, Workspace};
 use crate::error::raise;
@@ -31,8 +32,8 @@ pub fn append<'py>(
     pairing: Pairing,
 ) -> PyResult<()> {
     let mut call = Call::new(framework);
-    let specs = call.add_given(APPEND, tensors)?;
-    let plan = plans::find(&call, Request::Append(layout, pairing), specs, |device, specs| {
+    let specs = call.add_all(&Tensors::listed(&APPEND, tensors))?;
+    let plan = plans::find(&call, Request::Append(layout, pairing), specs, |device, _, specs| {
         let (append, specs) = (Append::new().layout(layout).pairing(pairing), with_required(specs, &[K, KNew])?);
         framework.py().detach(|| append.plan_raw(device, &specs)).map_err(raise)
     })?;
@@ -50,12 +51,12 @@ pub fn merge<'py>(framework: &Framework<'py>, groups: &[Bound<'py, PyList>], lay
     let mut call = Call::new(framework);
     let (mut specs, mut sizes, mut addresses) = (Specs::new(), Vec::new(), Vec::new());
     for group in groups {
-        let own = call.add_given(MERGE, group)?;
+        let own = call.add_all(&Tensors::listed(&MERGE, group))?;
         sizes.push(own.len());
         specs.extend(own);
         addresses.push(mem::take(&mut call.addresses));
     }
-    let prepared = plans::find(&call, Request::Merge(layout, sizes.clone()), specs, |device, specs| {
+    let prepared = plans::find(&call, Request::Merge(layout, sizes.clone()), specs, |device, _, specs| {
         let mut specs = specs.iter().copied();
         let specs: Vec<Operands<_>> = sizes.iter().map(|&size| specs.by_ref().take(size).collect()).collect();
         let plan = framework.py().detach(|| Merge::new().layout(layout).plan_raw(device, &specs)).map_err(raise)?;

@@ -44,6 +44,7 @@ fn dtype(operand: Operand, object: &Bound<PyAny>, dtype: DLDataType) -> PyResult
                 Mask => "bool",
                 Seed | Status => "int64",
                 Q | Qv | K | V | KNew | VNew | Out | Bias | Cos | Sin => "float16, bfloat16 or float32",
+                table if Operand::TABLES.contains(&table) => "bool, int32, int64 or a float type",
                 _ => "int32 or int64",
             };
             let found = attribute(object, "dtype");

@@ -1,6 +1,7 @@
 """The derivative of attention, written once and given to each of torch's ways of recording it."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
@@ -10,49 +11,51 @@ from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
-from .._arguments import BIAS, DIFFERENTIABLE, OUT, PAGE_TABLE, QV, SINKS, SLOPES, Options, Results, Tensors, thirds
+from .._arguments import DIFFERENTIABLE, SETTINGS, Call, tensors_of, thirds
 from . import direct, operators
 from .checks import is_traced, needs_gradient, refuse_gradient
 
 
-def attention(inputs: Tensors, options: Options, results: Results, axis: int | None, traced: bool) -> Any:
+def attention(call: Call, axis: int | None, traced: bool) -> Any:
     """The forward pass, where autograd or a tracer records it."""
+    tensors = tensors_of(call)
     # A mapped tensor does not show that it needs a gradient.
-    saves = not traced or needs_gradient(inputs) or (torch.is_grad_enabled() and _are_functorch_transforms_active())
-    if inputs[SLOPES] is not None and needs_gradient([inputs[SLOPES]]):
+    is_transformed = torch.is_grad_enabled() and _are_functorch_transforms_active()
+    saves = not traced or needs_gradient(tensors.values()) or is_transformed
+    if "alibi_slopes" in tensors and needs_gradient([tensors["alibi_slopes"]]):
         _refuse_slopes()
-    if inputs[PAGE_TABLE] is not None:
-        refuse_gradient("a paged cache", inputs)
-    elif saves and inputs[QV] is not None:
-        inputs, axis = _with_qv_joined(inputs if axis is None else thirds(inputs[0], axis) + inputs[3:]), None
+    if "page_table" in tensors:
+        refuse_gradient("a paged cache", tensors.values())
+    elif saves and "qv" in tensors:
+        call, axis = _with_qv_joined(call if axis is None else {**call, **thirds(call["q"], axis)}), None
     if not traced:
-        return _apply_eager(
-            inputs[0], inputs[1], inputs[2], inputs[BIAS], inputs[SINKS], (inputs, options, results, axis)
-        )
-    return_lse, return_stats, out_dtype = results
-    arguments = (*inputs, *options, axis, return_lse, return_stats or saves, out_dtype)
+        names = [name for name in DIFFERENTIABLE if call.get(name) is not None]
+        return _apply_eager((call, names, axis), *[call[name] for name in names])
+    return_stats = call.get("return_stats", False)
+    arguments = operators.flat({**call, "axis": axis, "return_stats": return_stats or saves}, operators.FORWARD)
     outputs = route(_Transformed, operators.attention)(*arguments)
     outputs = outputs[:-1] if saves and not return_stats else outputs
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
-def _with_qv_joined(inputs: Tensors) -> Tensors:
+def _with_qv_joined(call: Call) -> Call:
     """The same function without `qv`, which has no backward pass of its own. Misfits are left to be refused."""
-    q, k, v, qv = *inputs[:3], inputs[QV]
+    q, k, v, qv = call["q"], call["k"], call["v"], call["qv"]
     if k is None or v is None or len({(x.dtype, x.device) for x in (q, k, v, qv)}) > 1:
-        return inputs
+        return call
     if min(q.ndim, v.ndim) < 3 or qv.shape != (*q.shape[:-1], v.shape[-1]) or k.shape[:-1] != v.shape[:-1]:
-        return inputs
-    return [torch.cat([q, qv], -1), torch.cat([k, v], -1), *inputs[2:QV], None, *inputs[QV + 1 :]]
+        return call
+    return {**call, "q": torch.cat([q, qv], -1), "k": torch.cat([k, v], -1), "qv": None}
 
 
-def backward(tensors: Tensors, options: Options, wanted: Sequence[bool], axis: int | None) -> list[Tensor | None]:
+def backward(call: Call, wanted: Sequence[str], axis: int | None) -> Call:
     """The backward pass. Its results remember where they came from, so that differentiating them is an error."""
     traced = is_traced()
-    if not traced and not needs_gradient(tensors):
-        return direct.backward(tensors, options, wanted, axis)
+    if not traced and not (torch.is_grad_enabled() and needs_gradient(tensors_of(call).values())):
+        return direct.backward(call, wanted, axis)
     run = route(_Backward, operators.backward) if traced else _Backward.apply
-    return operators.spread(run(*tensors[:OUT], *options, axis, *tensors[OUT:], *wanted), wanted)
+    gradients = run(*operators.flat({**call, "axis": axis, "wanted": " ".join(wanted)}, operators.BACKWARD))
+    return dict(zip(wanted, gradients, strict=True))
 
 
 def route(transformed: Any, operator: Any) -> Any:
@@ -63,37 +66,41 @@ def route(transformed: Any, operator: Any) -> Any:
     return transformed.apply if transforms & {TransformType.Grad, TransformType.Jvp} else operator
 
 
-def _keep(ctx: Any, inputs: Tensors, options: Options, axis: int | None, out: Tensor, stats: Tensor | None) -> None:
-    ctx.options, ctx.axis = options, axis
-    ctx.save_for_backward(*inputs, out, stats)
+def _keep(ctx: Any, call: Call, axis: int | None, out: Tensor, stats: Tensor | None) -> None:
+    tensors = tensors_of(call)
+    ctx.settings = {name: value for name, value in call.items() if name in SETTINGS}
+    ctx.names, ctx.axis = list(tensors), axis
+    ctx.save_for_backward(*tensors.values(), out, stats)
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, wanted: Sequence[bool], dout: Tensor | None, dlse: Tensor | None) -> list[Tensor | None]:
+def _gradients(ctx: Any, wanted: Sequence[str], dout: Tensor | None, dlse: Tensor | None) -> Call:
     *inputs, out, stats = ctx.saved_tensors
+    call = dict(zip(ctx.names, inputs, strict=True)) | ctx.settings
     if stats is None:
         # The call was recorded while nothing needed a gradient, as in an exported program.
         with torch.no_grad():
-            stats = operators.attention(*inputs, *ctx.options, ctx.axis, False, True, None)[-1]
+            arguments = operators.flat(call | {"axis": ctx.axis, "return_stats": True}, operators.FORWARD)
+            stats = operators.attention(*arguments)[-1]
     dout = out.new_zeros(()).expand_as(out) if dout is None else dout.resolve_neg()
-    tensors = [*inputs, out, None, stats, dout, None if dlse is None else dlse.resolve_neg()]
-    return backward(tensors, ctx.options, wanted, ctx.axis)
+    call.update(out=out, stats=stats, dout=dout, dlse=None if dlse is None else dlse.resolve_neg())
+    return backward(call, wanted, ctx.axis)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    tensors, options, axis, (ctx.has_lse, has_stats, _) = operators.split(inputs)
-    _keep(ctx, tensors, options, axis, output[0], output[-1] if has_stats else None)
-    if has_stats:
+    call, axis = operators.split(inputs, operators.FORWARD)
+    _keep(ctx, call, axis, output[0], output[-1] if call["return_stats"] else None)
+    if call["return_stats"]:
         ctx.mark_non_differentiable(output[-1])
 
 
 def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    if ctx.needs_input_grad[SLOPES]:
+    needs = dict(zip(operators.FORWARD, ctx.needs_input_grad, strict=True))
+    if needs["alibi_slopes"]:
         _refuse_slopes()
-    wanted = [ctx.needs_input_grad[place] for place in DIFFERENTIABLE]
-    found = _gradients(ctx, wanted, incoming[0], incoming[1] if ctx.has_lse else None)
-    by_place = dict(zip(DIFFERENTIABLE, found, strict=True))
-    return tuple(by_place.get(place) for place in range(len(ctx.needs_input_grad)))
+    wanted = [name for name in DIFFERENTIABLE if needs[name]]
+    found = _gradients(ctx, wanted, incoming[0], incoming[1] if ctx.settings["return_lse"] else None)
+    return tuple(found.get(name) for name in needs)
 
 
 def _refuse_slopes() -> NoReturn:
@@ -112,21 +119,20 @@ class _Eager(Function):
     """Torch's cost grows with the arguments and the results that it sees, so it sees few."""
 
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, call: tuple[Any, ...]
-    ) -> Any:
-        inputs, options, (return_lse, return_stats, out_dtype), axis = call
-        outputs = direct.attention(inputs, options, (return_lse, True, out_dtype), axis)
-        _keep(ctx, inputs, options, axis, outputs[0], outputs[-1])
-        if return_stats:
+    def forward(ctx: Any, request: tuple[Call, list[str], int | None], *differentiable: Tensor) -> Any:
+        call, ctx.differentiable, axis = request
+        outputs = direct.attention(call | {"return_stats": True}, axis)
+        _keep(ctx, call, axis, outputs[0], outputs[-1])
+        if call.get("return_stats"):
             ctx.mark_non_differentiable(outputs[-1])
             return outputs
-        return outputs[:2] if return_lse else outputs[0]
+        return outputs[:2] if len(outputs) > 2 else outputs[0]
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, _: None = None) -> Any:
+        wanted = list(compress(ctx.differentiable, ctx.needs_input_grad[1:]))
         # The statistics get no gradient, so a second one that is not None is the LSE's.
-        return *_gradients(ctx, ctx.needs_input_grad[:5], dout, dlse), None
+        return None, *map(_gradients(ctx, wanted, dout, dlse).get, ctx.differentiable)
 
 
 # `Function.apply` first looks for transforms, which are known to be off.

@@ -9,7 +9,7 @@ from torch._C._functorch import is_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from .._arguments import Tensors
+from .._arguments import SETTINGS, Call, tensors_of
 
 INERT, NEEDS_GRADIENT, UNUSUAL = range(3)
 """What `survey` finds. Unusual tensors have to go through `all_plain`."""
@@ -40,22 +40,26 @@ def refuse_gradient(what: str, tensors: Iterable[Tensor | None]) -> None:
         )
 
 
-def survey(tensors: Iterable[object]) -> int:
+def survey(arguments: Iterable[tuple[str, object]]) -> int:
     """Tells in one pass, since it runs on every call, what an eager call has to do about its tensors."""
     found, is_recording = INERT if forward_ad._current_level < 0 else UNUSUAL, is_grad_enabled()
-    for tensor in tensors:
-        if tensor is not None:
-            if type(tensor) is not Tensor or tensor.is_neg():
+    for name, tensor in arguments:
+        if type(tensor) is Tensor:
+            if tensor.is_neg():
                 return UNUSUAL
             if is_recording and tensor.requires_grad:
                 found, is_recording = found or NEEDS_GRADIENT, False
+        elif tensor is not None and name not in SETTINGS:
+            return UNUSUAL
     return found
 
 
-def all_plain(names: Iterable[str], tensors: Iterable[object], outputs: Collection[str], traced: bool) -> Tensors:
-    """Gives tensors that nothing is lost by reading. Those that `outputs` names are written to."""
-    named = zip(names, tensors, strict=False)
-    return [None if tensor is None else _plain(name, tensor, traced, name in outputs) for name, tensor in named]
+def all_plain(call: Call, outputs: Collection[str], traced: bool) -> Call:
+    """The call, with tensors that nothing is lost by reading. Those that `outputs` names are written to."""
+    return {
+        **call,
+        **{name: _plain(name, tensor, traced, name in outputs) for name, tensor in tensors_of(call).items()},
+    }
 
 
 def _plain(name: str, tensor: object, traced: bool, is_output: bool) -> Tensor:

@@ -12,38 +12,30 @@ from torch._C import _get_deterministic_algorithms
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .. import _native
-from .._arguments import DIFFERENTIABLE, DQ, Options, Results, Tensors, thirds
+from .._arguments import GRADIENTS, Call, thirds
 
 _FRAMEWORK = sys.modules[__name__]
 _GUARDS: Any = torch._C._dynamo.guards
 
 
-def attention(tensors: Tensors, options: Options, results: Results, axis: int | None) -> Any:
+def attention(call: Call, axis: int | None) -> Any:
     """With an `axis`, the first tensor holds q, k and v."""
-    if axis is not None:
-        tensors = thirds(tensors[0], axis) + tensors[3:]
-    return _native.attention(_FRAMEWORK, tensors, options, results)
+    return _native.attention(_FRAMEWORK, call if axis is None else call | thirds(call["q"], axis))
 
 
-def backward(tensors: Tensors, options: Options, wanted: Sequence[bool], axis: int | None) -> list[Any]:
-    """Gives the gradients: those that `tensors` has a place for, and new ones where they are `wanted`."""
-    gradients = tensors[DQ:] or [None] * len(DIFFERENTIABLE)
-    for place, primal in enumerate(DIFFERENTIABLE):
-        if wanted[place] and gradients[place] is None and tensors[primal] is not None:
-            gradients[place] = torch.empty_like(tensors[primal])
-    tensors = tensors[:DQ] + gradients
+def backward(call: Call, wanted: Sequence[str], axis: int | None) -> Call:
+    """Gives the gradient of each tensor that is `wanted`, in the place that the call has for it or in a new one."""
+    call, gradients = dict(call), {}
+    for name in wanted:
+        if call.get(f"d{name}") is None and call[name] is not None:
+            call[f"d{name}"] = torch.empty_like(call[name])
+        gradients[name] = call.get(f"d{name}")
     if axis is not None:
-        tensors[:3] = thirds(tensors[0], axis)
-        if gradients[0] is not None:
-            tensors[DQ : DQ + 3] = thirds(gradients[0], axis)
+        call |= thirds(call["q"], axis) | (thirds(call["dq"], axis, GRADIENTS[:3]) if "q" in wanted else {})
     if _get_deterministic_algorithms():
-        options = (*options[:-1], True)
-    _native.backward(_FRAMEWORK, tensors, options)
+        call["deterministic"] = True
+    _native.backward(_FRAMEWORK, call)
     return gradients
-
-
-def plan(tensors: Tensors, options: Options, results: Results) -> _native.Planned:
-    return _native.Planned(_FRAMEWORK, tensors, options, results)
 
 
 def allocator(like: Tensor, shape: tuple[int, ...], dtype: str) -> Callable[[], Tensor]:

@@ -1,9 +1,9 @@
 """The two passes as torch operators, which is how tracers see them.
 
-An operator's arguments are flat. Each starts with a call's input tensors, its options and its packing axis.
+An operator's arguments are flat: a call's, in a fixed order, and its packing axis.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -13,74 +13,73 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .. import _native
-from .._arguments import DIFFERENTIABLE, DQ, OUT, Options, Tensors, thirds
+from .._arguments import DEFAULTS, Call, thirds
 from . import direct
 
-_OPTIONS = (
+_INPUTS = (
+    *("k", "v", "mask", "bias", "cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "k_start", "seed", "qv"),
+    *("page_table", "page_indptr", "alibi_slopes", "sinks", *_native.TABLES),
+)
+_SAVED = ("out", "lse", "stats", "dout", "dlse")
+_SHARED = (
+    *("Tensor q", *(f"Tensor? {name}" for name in _INPUTS)),
     *("str layout", "float? scale", "bool causal", "str align", "float? dropout"),
     *("int? left", "int? right", "int? chunk", "float? softcap"),
-    *("bool batch_invariant", "bool deterministic"),
+    *("str? program", "SymInt[]? integers", "float[]? floats"),
+    *("bool batch_invariant", "bool deterministic", "int? axis"),
 )
-_SHARED = ("Tensor q", *(f"Tensor? {name}" for name in _native.OPERANDS[1:OUT]), *_OPTIONS, "int? axis")
 _FORWARD = (*_SHARED, "bool return_lse", "bool return_stats", "ScalarType? out_dtype")
 _INTO = (*_SHARED, "Tensor(a!) out", "Tensor(b!)? lse", "Tensor(c!) status")
-_BACKWARD = (
-    *_SHARED,
-    *(f"Tensor? {name}" for name in _native.OPERANDS[OUT:DQ]),
-    *(f"bool wants_{name}" for name in _native.OPERANDS[DQ:]),
-)
+_BACKWARD = (*_SHARED, *(f"Tensor? {name}" for name in _SAVED), "str wanted")
+FORWARD, INTO, BACKWARD = (tuple(x.split()[1] for x in schema) for schema in (_FORWARD, _INTO, _BACKWARD))
 # The tensors whose first axis, in a dense call, is the batch.
-_BATCHED = ("q", "k", "v", "qv", *_native.OPERANDS[OUT:DQ])
+_BATCHED = ("q", "k", "v", "qv", *_SAVED)
 
 
-def split(arguments: Sequence[Any]) -> tuple[Tensors, Options, int | None, Any]:
-    """Gives the input tensors, the options, the packing axis and the operator's own arguments."""
-    end = len(_SHARED)
-    return list(arguments[:OUT]), tuple(arguments[OUT : end - 1]), arguments[end - 1], tuple(arguments[end:])
+def flat(call: Call, names: Sequence[str]) -> list[Any]:
+    """The arguments of the operator that takes these names."""
+    return [call.get(name, DEFAULTS.get(name)) for name in names]
 
 
-def spread(gradients: Iterable[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """An operator gives only the gradients that are wanted. This puts None in the others' places."""
-    found = iter(gradients)
-    return [next(found) if is_wanted else None for is_wanted in wanted]
+def split(arguments: Sequence[Any], names: Sequence[str]) -> tuple[Call, int | None]:
+    """The call and the packing axis."""
+    call = dict(zip(names, arguments, strict=True))
+    return call, call.pop("axis")
 
 
 def _run_attention(*arguments: Any) -> list[Tensor]:
     """Gives out, then the LSE and the statistics if they are asked for."""
-    inputs, options, axis, results = split(arguments)
-    outputs = direct.attention(inputs, options, results, axis)
+    outputs = direct.attention(*split(arguments, FORWARD))
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
 def _run_attention_into(*arguments: Any) -> None:
-    inputs, options, axis, outputs = split(arguments)
-    direct.attention([*inputs, *outputs], options, (False, False, None), axis)
+    direct.attention(*split(arguments, INTO))
 
 
 def run_backward(*arguments: Any) -> list[Tensor]:
-    """Gives the gradients that are wanted."""
-    inputs, options, axis, own = split(arguments)
-    saved, wanted = own[: DQ - OUT], own[DQ - OUT :]
-    gradients = direct.backward([*inputs, *saved], options, wanted, axis)
-    return [gradient for gradient in gradients if gradient is not None]
+    """Gives the gradients of the tensors that `wanted` names."""
+    call, axis = split(arguments, BACKWARD)
+    wanted = call.pop("wanted").split()
+    return list(direct.backward(call, wanted, axis).values())
 
 
 def _fake_attention(*arguments: Any) -> list[Tensor]:
-    inputs, options, axis, (return_lse, return_stats, out_dtype) = split(arguments)
-    q, _, v = inputs[:3] if axis is None else thirds(inputs[0], axis)
+    call, axis = split(arguments, FORWARD)
+    q, v = itemgetter("q", "v")(call if axis is None else thirds(call["q"], axis))
     if v is None:
         raise TypeError("v must be a tensor, not None")
     if q.ndim not in (3, 4):
         raise ValueError(f"q has shape {list(q.shape)}, but must have four axes or, when packed, three")
-    rows = q.shape[:-1] if _native.has_heads_first(options) and q.ndim == 4 else q.transpose(-3, -2).shape[:-1]
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=out_dtype)
-    shapes = [rows] * return_lse + [(*rows, 2)] * return_stats
+    rows = q.shape[:-1] if _native.has_heads_first(call["layout"]) and q.ndim == 4 else q.transpose(-3, -2).shape[:-1]
+    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=call["out_dtype"])
+    shapes = [rows] * call["return_lse"] + [(*rows, 2)] * call["return_stats"]
     return [out, *(q.new_empty(shape, dtype=torch.float32) for shape in shapes)]
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    wanted = arguments[-len(DIFFERENTIABLE) :]
-    return [torch.empty_like(arguments[place]) for place, wants in zip(DIFFERENTIABLE, wanted, strict=True) if wants]
+    call, _ = split(arguments, BACKWARD)
+    return [torch.empty_like(call[name]) for name in call["wanted"].split()]
 
 
 def _mapped_first(size: int, x: Any, dim: Any) -> Any:
@@ -97,11 +96,12 @@ def each_entry(operator: Any, info: Any, dims: Sequence[Any], *arguments: Any) -
     return outputs, [0] * len(outputs)
 
 
-def _vmap(operator: Any, schema: Sequence[str], info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
-    """A dense call takes the mapped axis into its batch."""
+def _vmap(operator: Any, names: Sequence[str], info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
+    """A dense call takes the mapped axis into its batch, unless functions would notice."""
     mapped = _mapped_first(info.batch_size, list(arguments), dims)
-    tensors = {name.split()[1]: x for name, x in zip(schema, mapped, strict=True) if isinstance(x, Tensor)}
-    if not (set(tensors) <= set(_BATCHED) and "k" in tensors and tensors["q"].ndim == 5):
+    tensors = {name: x for name, x in zip(names, mapped, strict=True) if isinstance(x, Tensor)}
+    is_dense = set(tensors) <= set(_BATCHED) and "k" in tensors and tensors["q"].ndim == 5
+    if not is_dense or arguments[names.index("program")]:
         return each_entry(operator, info, dims, *arguments)
     folded = operator(*(x.flatten(0, 1) if isinstance(x, Tensor) else x for x in mapped))
     return [output.unflatten(0, tensors["q"].shape[:2]) for output in folded], [0] * len(folded)
@@ -124,7 +124,7 @@ def define_mutating(name: str, schema: Sequence[str], run: Any) -> Any:
 
 
 attention = define("attention", _FORWARD, _run_attention, _fake_attention)
-attention.register_vmap(partial(_vmap, attention, _FORWARD))
+attention.register_vmap(partial(_vmap, attention, FORWARD))
 backward = define("backward", _BACKWARD, run_backward, _fake_backward)
-backward.register_vmap(partial(_vmap, backward, _BACKWARD))
+backward.register_vmap(partial(_vmap, backward, BACKWARD))
 attention_into = define_mutating("attention_into", _INTO, _run_attention_into)

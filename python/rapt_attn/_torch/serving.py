@@ -1,7 +1,8 @@
 """Appending and merging torch tensors, eagerly or as operators."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch._C import _increment_version
 from torch.autograd import Function
 
 from .. import _native
-from .._arguments import APPEND_OUTPUTS, Tensors, merge_names
+from .._arguments import APPEND_OUTPUTS, merge_names
 from .._native import APPEND_OPERANDS
 from . import direct, operators
 from .autograd import refuse_tangents, refuse_twice, route
@@ -19,10 +20,10 @@ from .checks import UNUSUAL, all_plain, is_traced, needs_gradient, refuse_gradie
 _Q, _OUT = map(APPEND_OPERANDS.index, ("q", "out"))
 
 
-def append(tensors: Tensors, layout: str, pairing: str) -> Any:
+def append(tensors: list[Any], layout: str, pairing: str) -> Any:
     traced = is_traced()
-    if traced or survey(tensors):
-        tensors = all_plain(APPEND_OPERANDS, tensors, APPEND_OUTPUTS, traced)
+    if traced or survey(zip(APPEND_OPERANDS, tensors, strict=True)):
+        tensors = list(all_plain(dict(zip(APPEND_OPERANDS, tensors, strict=True)), APPEND_OUTPUTS, traced).values())
         refuse_gradient("append", tensors)
     if tensors[_OUT] is None and tensors[_Q] is not None:
         tensors[_OUT] = torch.empty_like(tensors[_Q])
@@ -34,12 +35,12 @@ def append(tensors: Tensors, layout: str, pairing: str) -> Any:
     return tensors[_OUT]
 
 
-def merge(outs: Tensors, lses: Tensors, layout: str, out_dtype: Any) -> Sequence[Tensor]:
+def merge(outs: list[Any], lses: list[Any], layout: str, out_dtype: Any) -> Sequence[Tensor]:
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype, not {type(out_dtype).__name__}")
     traced, count, parts = is_traced(), len(outs), outs + lses
-    if traced or survey(parts) == UNUSUAL:
-        parts = all_plain(merge_names(count), parts, (), traced)
+    if traced or survey(zip(repeat("part"), parts)) == UNUSUAL:
+        parts = list(all_plain(dict(zip(merge_names(count), parts, strict=True)), (), traced).values())
     if traced or needs_gradient(parts):
         run = route(_Merge, _flat_merge) if traced else _Merge.apply
         return tuple(run(layout, out_dtype, *parts))
@@ -70,9 +71,15 @@ def _run_merge_backward(
     parts: Sequence[Tensor], layout: str, dout: Tensor, dlse: Tensor, wanted: Sequence[bool]
 ) -> Any:
     gradients, count = _empty_gradients(parts, layout, dout, dlse, wanted), len(parts) // 2
-    tensors = [*parts, *operators.spread(gradients, wanted)]
+    tensors = [*parts, *_spread(gradients, wanted)]
     _native.merge(direct, [[None, None, dout, dlse], *(tensors[part::count] for part in range(count))], layout)
     return gradients
+
+
+def _spread(gradients: Iterable[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """An operator gives only the gradients that are wanted. This puts None in the others' places."""
+    found = iter(gradients)
+    return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 def _flat_merge(layout: str, out_dtype: Any, *parts: Tensor) -> Any:
@@ -87,7 +94,7 @@ def _save(ctx: Any, parts: Sequence[Tensor], layout: str) -> None:
 def _gradients(ctx: Any, incoming: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     arguments = (ctx.layout, wanted, *(gradient.resolve_neg() for gradient in incoming), *ctx.saved_tensors)
     run = route(_MergeBackward, _MergeBackward.forward) if is_traced() else _MergeBackward.apply
-    return operators.spread(run(*arguments), wanted)
+    return _spread(run(*arguments), wanted)
 
 
 class _Merge(Function):
