@@ -230,8 +230,8 @@ impl Device for Driver {
         let wanted = usize::from(!overlaps)..1 + usize::from(launch.cluster > 1);
         let config = function.config(launch.ctas, launch.stream, &mut attributes[wanted]);
         let pointers = encoded.pointers();
-        // SAFETY: there is one live value for each parameter, and the caller vouches for the memory.
         self.within(|| {
+            // SAFETY: there is one live value for each parameter, and the caller vouches for the memory.
             check(unsafe { sys::cuLaunchKernelEx(&config, function.handle(), pointers, ptr::null_mut()) }, "launch")
         })
     }
