@@ -90,6 +90,8 @@ pub enum Binary {
     Mul,
     /// `mul.hi`
     MulHigh,
+    /// `mul.rn.f16x2`, on a `U32`.
+    MulHalves,
     /// For floats, `div.full`.
     Div,
     Min,

@@ -41,7 +41,7 @@ pub use cluster::{Remote, arrive_in_cluster, await_cluster};
 pub use control::{Exit, branch, for_each, rarely, repeat, when};
 pub use copy::{CHUNK_BYTES, await_copies, await_copy_groups, commit_copies, copy_chunk, copy_first, copy_whole};
 pub use memory::{Global, Shared, SharedMemory};
-pub use mma::{Lhs, Pending, multiply_add, multiply_transposed, multiply_turned};
+pub use mma::{Lhs, Pending, multiply_add, multiply_all, multiply_transposed, multiply_turned};
 pub use parameters::{Divisor, Parameters};
 pub use record::{Program, record};
 pub use reg::{F32, I32, I64, Pred, Reg, Scalar, U32, U64, Value, var};

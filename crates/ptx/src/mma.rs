@@ -63,6 +63,25 @@ pub fn multiply_add<'a>(
     })
 }
 
+/// Starts setting `sum` to the sum of each `a · b` or, if `transposed`, `a · bᵀ`; or adding that to it, if `accumulate`.
+pub fn multiply_all<'a>(
+    ty: Half,
+    sum: &'a Accumulator,
+    factors: &[(Lhs<'a>, SharedTile<'a>)],
+    transposed: bool,
+    mut accumulate: bool,
+) -> Pending<'a> {
+    issue(sum.clone(), || {
+        for &(a, b) in factors {
+            for depth in (0..if transposed { b.shape.columns } else { b.shape.rows }).step_by(STEP as usize) {
+                let offset = if transposed { b.shape.column_offset(depth) } else { depth * b.shape.row_bytes() };
+                step(ty, sum, lhs(a, depth), descriptor(b, offset), !transposed, accumulate.source());
+                accumulate = true;
+            }
+        }
+    })
+}
+
 /// Starts `aᵀ · b`, where `a` has 64 columns and as many rows as `b`.
 pub fn multiply_turned<'a>(ty: Half, a: SharedTile<'a>, b: SharedTile<'a>) -> Pending<'a> {
     let product = Accumulator::undefined(b.shape.columns);

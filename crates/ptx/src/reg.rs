@@ -215,6 +215,11 @@ impl U32 {
         Self::define(|dst| Op::Pack { to, dst, low: low.source(), high: high.source() })
     }
 
+    /// The products of two pairs of float16s.
+    pub fn mul_halves(self, other: Self) -> Self {
+        self.binary(Binary::MulHalves, other.source())
+    }
+
     /// The two floats that the register holds, low half first.
     pub fn unpack(self, from: Half) -> [F32; 2] {
         [false, true].map(|high| self.convert(Conversion::Widen { from, high }))

@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::device::Swizzle;
 use crate::ir::{Half, Op};
 use crate::record::emit;
-use crate::{F32, I32, Pred, Reg, Shared, U32, lane, publish_shared, var};
+use crate::{F32, I32, Pred, Reg, Shared, U32, Value, lane, publish_shared, var};
 
 /// The layout of a matrix of 16-bit elements in shared memory: panels of columns, one after another, each as wide as
 /// the swizzle.
@@ -75,6 +75,11 @@ impl SharedTile<'_> {
     /// The rows from `first` on, which is a multiple of 8, as the left operand of a product or the target of a copy.
     pub fn rows_from(self, first: I32) -> Self {
         Self { start: self.start.plus(first * self.shape.row_bytes() as i32), ..self }
+    }
+
+    /// The matrix of the same shape that starts `bytes` further on.
+    pub fn moved(self, bytes: impl Value<i32>) -> Self {
+        Self { start: self.start.plus(bytes), ..self }
     }
 
     /// The matrix of this shape that starts where this one ends.

@@ -18,7 +18,12 @@ impl TensorMapParameter {
 
     /// Starts copying into `tile`. `done` counts the bytes.
     pub fn load(self, tile: SharedTile, at: [I32; 4], done: Barrier) {
-        for (offset, at) in panels(tile.shape, 0, at) {
+        self.load_columns(tile, 0, at, done);
+    }
+
+    /// Likewise, from the columns from `first_column` on.
+    pub fn load_columns(self, tile: SharedTile, first_column: u32, at: [I32; 4], done: Barrier) {
+        for (offset, at) in panels(tile.shape, first_column, at) {
             let to = tile.start.plus(offset).address();
             emit(Op::TensorLoad { to, map: self.0.0, at, barrier: done.0.address() });
         }

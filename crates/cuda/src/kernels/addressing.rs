@@ -95,6 +95,11 @@ impl Elements {
         ElementRow { start: self.row(entry, head, var(0)).at(column), stride: self.strides[2] }
     }
 
+    /// The same tensor, from `bytes` into each row on.
+    pub fn shifted(&self, bytes: i64) -> Self {
+        Self { start: self.start.plus(bytes), strides: self.strides }
+    }
+
     /// The only row of a one-dimensional tensor.
     pub fn vector(&self) -> ElementRow {
         ElementRow { start: self.start, stride: self.strides[3] }
@@ -180,7 +185,15 @@ pub struct Tiles {
 
 impl Tiles {
     pub fn declare(parameters: &mut Parameters<Call>, operand: Operand, shape: TileShape) -> Self {
-        let map = parameters.tensor_map(move |call| tensor_map(call, operand, shape, shape.rows));
+        Self::declare_at(parameters, move |call| call.tensor(operand), shape)
+    }
+
+    pub fn declare_at(
+        parameters: &mut Parameters<Call>,
+        tensor: impl Fn(&Call) -> (u64, View) + Send + Sync + 'static,
+        shape: TileShape,
+    ) -> Self {
+        let map = parameters.tensor_map(move |call| tensor_map(call, tensor(call), shape, shape.rows));
         Self { map, shape, box_rows: var(shape.rows as i32), packs_heads: false }
     }
 
@@ -191,7 +204,7 @@ impl Tiles {
         shape: TileShape,
         rows: impl Fn(&Call) -> u32 + Copy + Send + Sync + 'static,
     ) -> Self {
-        let map = parameters.tensor_map(move |call| tensor_map(call, operand, shape, rows(call)));
+        let map = parameters.tensor_map(move |call| tensor_map(call, call.tensor(operand), shape, rows(call)));
         Self { map, shape, box_rows: parameters.scalar(move |call| rows(call) as i32), packs_heads: false }
     }
 
@@ -199,7 +212,7 @@ impl Tiles {
     pub fn declare_packed(parameters: &mut Parameters<Call>, operand: Operand, shape: TileShape) -> Self {
         let tokens = move |call: &Call| shape.rows >> call.grid(0).packing;
         let map = parameters.tensor_map(move |call| {
-            let mut map = tensor_map(call, operand, shape, tokens(call));
+            let mut map = tensor_map(call, call.tensor(operand), shape, tokens(call));
             map.tile[3] = shape.rows / tokens(call);
             map.shape[1..4].rotate_right(1);
             map.strides[..3].rotate_right(1);
@@ -228,6 +241,11 @@ impl Tiles {
         self.map.load(self.shape.at(&to), self.window(rows, first), done);
     }
 
+    /// Likewise, for as many of its columns from `first_column` on as `tile` has.
+    pub fn load_columns(&self, tile: SharedTile, first_column: u32, done: Barrier, rows: Rows, first: I32) {
+        self.map.load_columns(tile, first_column, self.window(rows, first), done);
+    }
+
     /// Starts bringing that tile into the cache, if it is whole.
     pub fn prefetch(&self, rows: Rows, first: I32) {
         when((first + self.shape.rows as i32).le(rows.count), || {
@@ -246,8 +264,7 @@ impl Tiles {
     }
 }
 
-fn tensor_map(call: &Call, operand: Operand, shape: TileShape, box_rows: u32) -> TensorMap {
-    let (address, view) = call.tensor(operand);
+fn tensor_map(call: &Call, (address, view): (u64, View), shape: TileShape, box_rows: u32) -> TensorMap {
     // An empty tensor may have any address and strides. No tile of it is ever moved.
     let (address, strides) = if view.shape.contains(&0) { (256, [0; 4]) } else { (address, view.strides) };
     let [entries, heads, tokens, width] = view.shape.map(|size| size.max(1) as u64);

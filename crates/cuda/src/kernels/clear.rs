@@ -1,4 +1,4 @@
-//! The kernel that zeroes the tile counter. Unlike a memset, it overlaps its neighbours' launches.
+//! The kernel that zeroes the tile counters, one in each lane. Unlike a memset, it overlaps its neighbours' launches.
 
 use rapt_ptx::*;
 
@@ -9,6 +9,6 @@ pub fn generate() -> Program<Call> {
         let counter = Global(parameters.scalar(|call: &Call| call.counter(0)));
         admit_later_grids();
         await_earlier_grids();
-        when(elect(), || counter.store(var(0i32)));
+        counter.plus((lane() * 4).widen()).store(var(0i32));
     })
 }

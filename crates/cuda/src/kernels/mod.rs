@@ -5,6 +5,7 @@ pub mod addressing;
 pub mod ampere;
 mod clear;
 pub mod combine;
+pub mod deep;
 mod dropout;
 pub mod faults;
 pub mod hopper;
@@ -42,7 +43,7 @@ use pages::Paging;
 /// Names a kernel: equal kinds generate equal code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
-    /// Zeroes the tile counter.
+    /// Zeroes the tile counters.
     Clear,
     /// Copies an operand into the workspace, or out of it.
     Repack(repack::Repack),
@@ -59,6 +60,10 @@ pub enum Kind {
     SinkGradient(Structure),
     /// One of the backward pass's sweeps, and its index among them.
     Backward(Structure, backward::Sweep, usize),
+    /// Splits float32 inputs into float16 terms.
+    Split(Vec<deep::split::Split>),
+    /// A sweep over deep rows, and its index among them.
+    Deep(Structure, deep::Sweep, usize),
 }
 
 impl Kind {
@@ -74,6 +79,8 @@ impl Kind {
             Self::Summary(structure) => ledger::generate(structure),
             Self::SinkGradient(structure) => sink_gradient::generate(structure),
             Self::Backward(structure, sweep, index) => backward::generate(structure, *sweep, *index),
+            Self::Split(splits) => deep::split::generate(splits),
+            Self::Deep(structure, sweep, index) => deep::generate(structure, sweep, *index),
         }
     }
 }
@@ -81,7 +88,7 @@ impl Kind {
 /// What a kernel's code depends on. Sizes, strides and the scale are launch arguments instead.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Structure {
-    /// The type of q, k and v.
+    /// The type of q, k and v or, if they are float32, of their terms.
     pub half: Half,
     /// The type of each operand that the call has.
     pub dtypes: Operands<DType>,
@@ -134,7 +141,7 @@ impl Structure {
             table_routes: tables::Route::all(problem),
             tileable_out: is_tileable(&problem.views[Operand::Out]),
             paging: problem.keys.paged.then_some(if is_in_runs { Paging::Runs } else { Paging::Rows }),
-            v_in_k: is_forward && problem.v_in_k && !problem.has(Operand::Qv),
+            v_in_k: is_forward && problem.v_in_k && !problem.has(Operand::Qv) && problem.dtype() != DType::F32,
             batch_invariant: is_forward && problem.batch_invariant,
         }
     }
@@ -152,6 +159,20 @@ impl Structure {
     /// Whether the keys that a query sees depend on its position.
     pub fn has_diagonal(&self) -> bool {
         self.visibility.causal || self.band != Band::default()
+    }
+
+    /// Whether q, k and v are float32.
+    pub fn is_single(&self) -> bool {
+        self.dtypes[Operand::Q] == DType::F32
+    }
+
+    /// Whether the gradient of the bias, or of a table that a function reads, is wanted.
+    pub fn has_table_gradients(&self) -> bool {
+        Operand::TABLES
+            .into_iter()
+            .chain([Operand::Bias])
+            .filter_map(Operand::gradient)
+            .any(|gradient| self.has(gradient))
     }
 
     /// Whether a block's scores go through an expression or a mask.

@@ -1,5 +1,7 @@
 //! Finding keys in pages, and copying them with `cp.async`, which serves any page size.
 
+use std::ops::Range;
+
 use rapt_core::{DType, Operand};
 use rapt_ptx::*;
 
@@ -94,7 +96,18 @@ pub struct PagedRows {
 impl PagedRows {
     /// Tiles of this shape, from rows of `width`.
     pub fn declare(parameters: &mut Parameters<Call>, operand: Operand, shape: TileShape, width: u32) -> Self {
-        Self { elements: Elements::declare(parameters, operand), shape, row_bytes: 2 * width as i32 }
+        Self::over(Elements::declare(parameters, operand), shape, width)
+    }
+
+    pub fn over(elements: Elements, shape: TileShape, width: u32) -> Self {
+        Self { elements, shape, row_bytes: 2 * width as i32 }
+    }
+
+    /// Tiles of these columns only, the first of which starts a chunk.
+    pub fn columns(&self, columns: Range<u32>) -> Self {
+        let (shape, skipped) = (TileShape { columns: columns.len() as u32, ..self.shape }, 2 * columns.start as i32);
+        let row_bytes = self.row_bytes.min(2 * columns.end as i32) - skipped;
+        Self { elements: self.elements.shifted(skipped.into()), shape, row_bytes }
     }
 
     /// Starts copying the tile's rows from `first_row` on, one for each lane's `place`. Rows from `end` become zero.

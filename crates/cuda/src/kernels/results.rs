@@ -1,6 +1,6 @@
 //! Writing a forward pass's results straight from registers.
 
-use rapt_core::{DType, Operand, Sequences};
+use rapt_core::{DType, Operand, Sequences, Span};
 use rapt_ptx::ir::Half;
 use rapt_ptx::*;
 
@@ -56,9 +56,14 @@ impl Results {
     }
 
     pub fn row(&self, unit: Unit, index: I32) -> Row {
-        let (span, query) = (unit.queries(), unit.query_of(index));
-        let rows = Rows { count: span.room, ..Rows::of(self.queries, unit.sequence(), unit.head_of(index), span) };
-        Row { rows, query, is_query: query.lt(span.len), exists: query.lt(span.room) & unit.has_head_of(index) }
+        let row = self.row_of(unit.sequence(), unit.head_of(index), unit.queries(), unit.query_of(index));
+        Row { exists: row.exists & unit.has_head_of(index), ..row }
+    }
+
+    /// The row of a query of the sequence that lies at `span`.
+    pub fn row_of(&self, sequence: I32, head: I32, span: Span<I32>, query: I32) -> Row {
+        let rows = Rows { count: span.room, ..Rows::of(self.queries, sequence, head, span) };
+        Row { rows, query, is_query: query.lt(span.len), exists: query.lt(span.room) }
     }
 
     /// A complete row's factor and statistics, once dropout's gain and its sink are counted.

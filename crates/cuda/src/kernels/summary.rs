@@ -91,6 +91,11 @@ fn place(field: Field, row: I32) -> I32 {
 pub struct Row([F32; 3]);
 
 impl Row {
+    /// The reference, offset and delta of the `index`th row of a summary in global memory.
+    pub fn fetch(summary: Global, index: I32) -> [F32; 3] {
+        Field::ALL.map(|field| summary.plus(place(field, index).widen()).load())
+    }
+
     /// Gives `store` each field, with its offset in the summary of which this is the `index`th row.
     pub fn store(&self, index: I32, store: impl Fn(I32, F32)) {
         Field::ALL.into_iter().zip(self.0).for_each(|(field, value)| store(place(field, index), value));
@@ -107,6 +112,7 @@ pub struct Statistics {
     pub dlse: F32,
     /// Whether the row lies past the end, so that all these are another's.
     pub is_absent: Pred,
+    moderate_offset: f32,
 }
 
 impl Statistics {
@@ -115,7 +121,7 @@ impl Statistics {
         let offset = self.log_sum * -LOG2_E;
         let folded = (-self.reference).mul_add(self.scale.binary, offset);
         let is_blank = self.is_absent | self.log_sum.eq(f32::NEG_INFINITY);
-        let is_moderate = folded.abs().le(MODERATE_OFFSET);
+        let is_moderate = folded.abs().le(self.moderate_offset);
         let offset = is_blank.select(f32::NEG_INFINITY, is_moderate.select(folded, offset));
         Row([(is_blank | is_moderate).select(0.0, self.reference), offset, -self.dlse])
     }
@@ -146,7 +152,9 @@ impl<'a> Summariser<'a> {
         let row = self.row(rows, query);
         let (reference, log_sum) = saved(self.structure, &row);
         let dlse = row.get(Operand::DLse).map_or(var(0.0), |dlse| dlse.start.load());
-        Statistics { reference, scale: self.scale, log_sum, dlse, is_absent: query.ge(rows.count) }
+        // No offset is so moderate that float32 weights would not show the loss.
+        let moderate_offset = if self.structure.is_single() { -1.0 } else { MODERATE_OFFSET };
+        Statistics { reference, scale: self.scale, log_sum, dlse, is_absent: query.ge(rows.count), moderate_offset }
     }
 
     /// Completes a row with its `dO·O`.
@@ -202,6 +210,13 @@ fn share_of_product(structure: &Structure, row: &Operands<ElementRow>) -> F32 {
             let column = quarter * 8 + first;
             let vectors = [out, dout].map(|row| row.start.plus((column.min(width - 8) * 2).widen()).load_all());
             sum.set(column.lt(width).select(add_products(half, vectors, sum), sum));
+        }
+    } else if structure.is_single() && structure.tileable_out && width % 4 == 0 {
+        for first in (0..width).step_by(16) {
+            let column = quarter * 4 + first;
+            let [a, b] =
+                [out, dout].map(|row| row.start.plus((column.min(width - 4) * 4).widen()).load_all::<f32, 4>());
+            sum.set(column.lt(width).select(a.into_iter().zip(b).fold(sum, |sum, (a, b)| a.mul_add(b, sum)), sum));
         }
     } else {
         let dtypes = [Operand::Out, Operand::DOut].map(|operand| structure.working_dtype(operand));

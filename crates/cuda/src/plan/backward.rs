@@ -36,7 +36,7 @@ pub fn preludes(plan: &Plan) -> Vec<(Kind, u32)> {
     let zero = zero::gradients(structure).next().map(|_| (Kind::Zero(structure.clone()), 4 * plan.multiprocessors));
     let units = (ledger::slabs(problem) * problem.heads()).max(1) as u32;
     let has_sinks = structure.has(Operand::DSinks) && problem.heads() > 0;
-    let needs_summary = has_sinks || sweeps(&plan.attention).any(|(sweep, _)| !sweep.is_solo);
+    let needs_summary = has_sinks || plan.is_deep() || sweeps(&plan.attention).any(|(sweep, _)| !sweep.is_solo);
     let summary = needs_summary.then(|| (Kind::Summary(structure.clone()), units));
     let sinks = has_sinks.then(|| (Kind::SinkGradient(structure.clone()), problem.heads() as u32));
     zero.into_iter().chain(summary).chain(sinks).collect()
@@ -137,7 +137,7 @@ impl<'a> Work<'a> {
 }
 
 /// The most tiles of this many keys that a problem can have, whatever its lengths.
-fn most_key_tiles(problem: &Problem, tile_keys: usize) -> u128 {
+pub fn most_key_tiles(problem: &Problem, tile_keys: usize) -> u128 {
     let (batch, tiles) = (problem.batch as u128, problem.key_slots().div_ceil(tile_keys) as u128);
     problem.kv_heads() as u128 * if problem.keys.storage == Storage::Batched { batch * tiles } else { batch + tiles }
 }

@@ -4,6 +4,7 @@ mod backward;
 mod batches;
 mod classes;
 mod cost;
+mod deep;
 mod forward;
 mod grid;
 mod sweeps;
@@ -23,9 +24,8 @@ use crate::kernels::{Kind, Structure, sparsity};
 use crate::{Architecture, Family, Tiling};
 use workspace::Workspace;
 
-/// The widest keys and values of each pass.
-const FORWARD_WIDTHS: [usize; 2] = [576, 512];
-const BACKWARD_WIDTHS: [usize; 2] = [256, 256];
+/// The widest keys and values.
+const WIDTHS: [usize; 2] = [576, 512];
 
 /// A problem and every decision about it.
 pub struct Plan {
@@ -43,9 +43,12 @@ impl Plan {
     /// Plans `problem`; a forward pass with the tiling of least estimated cost, unless one is `forced`.
     pub fn new(problem: &Problem, device: &Properties, forced: Option<Tiling>) -> Result<Self> {
         let structure = structure(problem, device)?;
+        if deep::suits(problem) && forced.is_none() {
+            return deep::plan(problem, structure, device);
+        }
         let tiling = match (problem.pass, forced) {
             (Pass::Forward, None) => Some(forward::ranked(problem, &structure, device)[0].0),
-            (Pass::Forward, Some(tiling)) if tiling.fits(&structure) => Some(tiling),
+            (Pass::Forward, Some(tiling)) if !deep::suits(problem) && tiling.fits(&structure) => Some(tiling),
             (_, Some(tiling)) => return Err(Error::Unsupported(format!("{tiling:?} does not fit this problem"))),
             (Pass::Backward, None) => None,
         };
@@ -85,10 +88,15 @@ impl Plan {
             Pass::Backward if self.attention.is_empty() && !problem.has(Operand::DSinks) => return Vec::new(),
             Pass::Backward => launches.extend(backward::preludes(self)),
         }
+        launches.extend(deep::preludes(self));
         launches
             .extend(self.attention.iter().map(|(kind, grid)| (kind.clone(), grid.ctas)).filter(|(_, ctas)| *ctas > 0));
         launches.extend(self.repacks(true));
         launches
+    }
+
+    fn is_deep(&self) -> bool {
+        deep::suits(&self.problem)
     }
 
     /// The CTAs in each of a kernel's clusters.
@@ -140,6 +148,7 @@ impl fmt::Display for Plan {
             match kind {
                 Kind::Combine(..) => continue,
                 Kind::Backward(_, sweep, _) => write!(f, ", {sweep}")?,
+                Kind::Deep(_, sweep, _) => write!(f, ", {sweep}")?,
                 _ => {}
             }
             write!(f, ", {} CTAs", grid.ctas)?;
@@ -151,7 +160,7 @@ impl fmt::Display for Plan {
 /// The structure of a problem that this device can run.
 fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     let refuse = |why: String| Err(Error::Unsupported(why));
-    if Family::of(device)? == Family::Ampere {
+    if Family::of(device)? == Family::Ampere && !deep::suits(problem) {
         return refuse(format!("{} has no attention kernel yet", device.name));
     }
     if let Some(option) =
@@ -160,14 +169,11 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
         return refuse(format!("{option} has no GPU kernel yet; only the CPU runs it"));
     }
     let half = match problem.dtype() {
-        DType::F16 => Half::F16,
+        DType::F16 | DType::F32 => Half::F16,
         DType::BF16 => Half::BF16,
-        other => return refuse(format!("q is {other}; on a GPU it must be float16 or bfloat16")),
+        other => return refuse(format!("q is {other}; on a GPU it must be float16, bfloat16 or float32")),
     };
-    let ([most_qk, most_v], pass) = match problem.pass {
-        Pass::Forward => (FORWARD_WIDTHS, ""),
-        Pass::Backward => (BACKWARD_WIDTHS, " in a backward pass"),
-    };
+    let [most_qk, most_v] = WIDTHS;
     // The two pieces of a latent query lie side by side, in whole panels.
     let (most_qk, beside) = match problem.has(Operand::Qv) {
         true => (most_qk.saturating_sub(problem.v_width().next_multiple_of(64)), " beside this qv"),
@@ -177,7 +183,7 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
         [(Operand::V, problem.v_width(), most_v, ""), (Operand::Q, problem.qk_width(), most_qk, beside)]
     {
         if !(1..=most).contains(&width) {
-            return refuse(format!("{operand} has head width {width}; on a GPU it must be 1 to {most}{beside}{pass}"));
+            return refuse(format!("{operand} has head width {width}; on a GPU it must be 1 to {most}{beside}"));
         }
     }
     let units = grid::most_units(problem);
@@ -195,7 +201,7 @@ fn h100() -> Properties {
     Architecture::SM_90.typical()
 }
 
-/// The tilings that an H100's planner chooses among for `problem`, its choice first. Backward has no choice.
+/// The tilings that an H100's planner chooses among for `problem`, its choice first. Backward and float32 have none.
 pub fn tilings(problem: &Problem) -> Result<Vec<Tiling>> {
     tilings_on(&h100(), problem)
 }
@@ -203,7 +209,8 @@ pub fn tilings(problem: &Problem) -> Result<Vec<Tiling>> {
 /// Like [`tilings`], for any device.
 pub fn tilings_on(device: &Properties, problem: &Problem) -> Result<Vec<Tiling>> {
     let structure = structure(problem, device)?;
-    let ranked = if problem.pass == Pass::Forward { forward::ranked(problem, &structure, device) } else { Vec::new() };
+    let has_choice = problem.pass == Pass::Forward && !deep::suits(problem);
+    let ranked = if has_choice { forward::ranked(problem, &structure, device) } else { Vec::new() };
     Ok(ranked.into_iter().map(|(tiling, _)| tiling).collect())
 }
 

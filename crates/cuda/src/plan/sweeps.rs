@@ -34,8 +34,7 @@ pub fn solo(structure: &Structure) -> Option<Sweep> {
 /// Which of dQ, dK, dV and the bias's gradient each sweep computes.
 fn shares(structure: &Structure) -> Vec<[bool; 4]> {
     let [dq, dk, dv] = [Operand::DQ, Operand::DK, Operand::DV].map(|operand| structure.has(operand));
-    let mut tables = Operand::TABLES.into_iter().chain([Operand::Bias]).filter_map(Operand::gradient);
-    let dbias = tables.any(|gradient| structure.has(gradient));
+    let dbias = structure.has_table_gradients();
     let columns = [structure.qk_width, structure.v_width].map(|width| width.next_multiple_of(8));
     let shares = match dk && dv && (columns[0] + columns[1]) / 2 > REGISTERS {
         true => vec![[dq, dk, false, dbias], [false, false, dv, false]],

@@ -2,6 +2,7 @@
 
 use rapt_core::{Error, Operand, Operands, Problem, Result, View};
 
+use crate::kernels::deep::split;
 use crate::kernels::{Structure, is_tileable, sparsity};
 
 const ALIGNMENT: usize = 256;
@@ -14,6 +15,8 @@ pub struct Workspace {
     pub copies: Operands<(usize, View)>,
     /// The offsets of the maps of the mask and of `mask_mod`.
     pub maps: [Option<usize>; 2],
+    /// Those of the terms and the magnitudes of each float32 input.
+    pub splits: Operands<[(usize, View); 2]>,
     /// The ledger's offset.
     pub ledger: usize,
     pub entry_bytes: usize,
@@ -56,6 +59,10 @@ impl Workspace {
             let Some(view) = problem.views.get(operand).filter(|_| !(operand == Operand::V && structure.v_in_k)) else {
                 continue;
             };
+            // Splitting reads any strides. Only the summary reads dO as it is.
+            if operand != Operand::DOut && split::operands(structure).any(|split| split == operand) {
+                continue;
+            }
             let dtype = structure.working_dtype(operand);
             // Gradients are written in whole vectors.
             let overhangs = problem.pass.outputs().contains(&operand) && !view.shape[3].is_multiple_of(8);
@@ -68,9 +75,27 @@ impl Workspace {
             workspace.maps[masking as usize] = Some(workspace.bytes);
             workspace.bytes += (4 * words).next_multiple_of(ALIGNMENT);
         }
+        split::operands(structure).try_for_each(|operand| workspace.add_split(operand, &problem.views[operand]))?;
         (workspace.ledger, workspace.entry_bytes) = (workspace.bytes, entry_bytes);
         workspace.bytes += entries * entry_bytes;
         Ok(workspace)
+    }
+
+    fn add_split(&mut self, operand: Operand, view: &View) -> Result<()> {
+        let rows = view.shape[..3].iter().map(|&size| size as u128).product::<u128>();
+        // Each head becomes two.
+        if 2 * rows > Problem::MAX_AXIS as u128 {
+            return Err(Error::Unsupported(format!(
+                "{operand} has {rows} float32 rows; on a GPU it may have at most 2^29"
+            )));
+        }
+        let parts = split::layouts(view).map(|part| {
+            let offset = self.bytes;
+            self.bytes += (part.shape[0] * part.strides[0] as usize * part.dtype.bytes()).next_multiple_of(ALIGNMENT);
+            (offset, part)
+        });
+        self.splits.set(operand, parts);
+        Ok(())
     }
 
     fn add_copy(&mut self, operand: Operand, view: &View) -> Result<()> {

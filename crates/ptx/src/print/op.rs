@@ -42,6 +42,7 @@ fn binary(op: Binary, ty: Type) -> String {
         (Binary::Add | Binary::Sub | Binary::Mul, Type::F32) => format!("{}.rn.f32", word(op)),
         (Binary::Div, Type::F32) => "div.full.f32".into(),
         (Binary::Mul, _) => format!("mul.lo.{}", word(ty)),
+        (Binary::MulHalves, _) => "mul.rn.f16x2".into(),
         (Binary::MulHigh, _) => format!("mul.hi.{}", word(ty)),
         (Binary::And | Binary::Or | Binary::Xor | Binary::Shl, _) => format!("{}.{}", word(op), bits(ty)),
         _ => format!("{}.{}", word(op), word(ty)),

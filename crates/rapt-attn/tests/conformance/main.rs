@@ -7,6 +7,7 @@ mod append;
 mod buffer;
 mod case;
 mod data;
+mod deep;
 mod faults;
 mod inference;
 mod invariance;
@@ -83,6 +84,16 @@ macro_rules! suite {
             training::deterministic_gradients_keep_their_bits,
             training::dropout_keeps_exactly_the_weights_that_core_does,
             training::a_plan_reads_its_seed_afresh,
+            deep::float32_at_any_width,
+            deep::wide_heads_in_training,
+            deep::deep_rows_with_every_option,
+            deep::float32_of_any_size,
+            deep::float32_rows_of_unlike_sizes,
+            deep::float32_columns_of_unlike_sizes,
+            deep::float32_infinities_and_nan,
+            deep::a_lone_float32_value_keeps_its_bits,
+            deep::float32_error_does_not_grow_with_length,
+            deep::float32_rows_keep_their_bits,
             append::appending_by_lengths,
             append::appending_by_slots,
             append::appending_to_many_sequences,

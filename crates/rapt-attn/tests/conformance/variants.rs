@@ -39,7 +39,7 @@ fn has(target: Target, pass: Pass, option: &str) -> bool {
 }
 
 /// Turns on about a third of the variants that the target has.
-fn varied(target: Target, mut case: Case) -> Case {
+pub fn varied(target: Target, mut case: Case) -> Case {
     let rng = &mut Rng::with_seed(case.seed.rotate_left(17));
     for (name, turn_on) in VARIANTS {
         if one_in(rng, 3) && has(target, if case.backward.is_some() { Pass::Backward } else { Pass::Forward }, name) {

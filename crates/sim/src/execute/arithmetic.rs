@@ -89,6 +89,7 @@ impl Executor<'_> {
                 Binary::Mul => self.zip(dst, a, b, T::wrapping_mul),
                 Binary::MulHigh =>
                     self.zip(dst, a, b, |a: T, b: T| ((Double::from(a) * Double::from(b)) >> T::BITS) as T),
+                Binary::MulHalves => self.zip(dst, a, b, multiply_halves),
                 // Dividing by zero does not trap on a GPU.
                 Binary::Div => self.zip(dst, a, b, |a: T, b: T| if b == 0 { !0 } else { a.wrapping_div(b) }),
                 Binary::Min => self.zip(dst, a, b, T::min),
@@ -183,4 +184,9 @@ impl Executor<'_> {
     pub(super) fn join(&mut self, dst: Register, low: Source, high: Source) -> Result {
         self.zip(dst, low, high, |low: u32, high: u32| u64::from(high) << 32 | u64::from(low))
     }
+}
+
+fn multiply_halves(a: u32, b: u32) -> u32 {
+    let product = |shift: u32| widen(Half::F16, (a >> shift) as u16) * widen(Half::F16, (b >> shift) as u16);
+    u32::from(narrow(Half::F16, product(0))) | u32::from(narrow(Half::F16, product(16))) << 16
 }

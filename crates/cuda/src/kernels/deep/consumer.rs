@@ -1,0 +1,278 @@
+//! The warpgroups that compute.
+
+use std::ops::Range;
+
+use rapt_core::Pass;
+use rapt_ptx::*;
+
+use super::blend::{Blend, Weights};
+use super::dots::Own;
+use super::engine::Multiplier;
+use super::notes::Note;
+use super::relay::Link;
+use super::softmax::Softmax;
+use super::stream::Stream;
+use super::tiles::{Block, Tile};
+use super::{Cta, Owner, Role, WARPS_PER_GROUP};
+use crate::kernels::dropout::{HeadDropout, Seeded};
+use crate::kernels::scores::{Patch, PatchRows, ScoreBlock, Slopes};
+use crate::kernels::summary::Summary;
+
+pub(super) struct Consumer<'a> {
+    pub cta: &'a Cta<'a>,
+    pub role: &'a Role,
+    pub unit: I32,
+    pub multiplier: Multiplier,
+    pieces: Receiver,
+    resident: Option<Receiver>,
+    notes: Option<Receiver>,
+    link: Link,
+    turnstile: Option<Turnstile>,
+    dropout: Option<Seeded>,
+}
+
+/// One block of a tile under way.
+#[derive(Clone, Copy)]
+pub(super) struct Step<'a> {
+    pub tile: Tile<'a>,
+    pub block: Block,
+    pub resident: Option<&'a Shared>,
+    own: &'a [Option<Own>; 2],
+    /// The streamed rows that position hides from none of the warp's.
+    unhidden: &'a Range<I32>,
+    dropout: Option<&'a HeadDropout>,
+}
+
+/// What turns a tile's scores into weights.
+enum Weigher {
+    Softmax(Softmax),
+    /// The reference, offset and delta of each of the thread's queries.
+    OwnSummary([[F32; 3]; 2]),
+    /// The notes have those of each block's.
+    StreamedSummary,
+}
+
+impl Step<'_> {
+    pub fn own(&self, side: usize) -> &Own {
+        self.own[side].as_ref().expect("the role takes this side's dots")
+    }
+}
+
+impl Cta<'_> {
+    /// The whole job of the `warp`th computing warp.
+    pub(super) fn consume(&self, warp: I32) {
+        let (sweep, group) = (self.sweep, warp >> WARPS_PER_GROUP.ilog2() as i32);
+        let warp_row = (warp & (WARPS_PER_GROUP as i32 - 1)) * 16;
+        let run = |role: usize, unit: I32| {
+            let consumer = Consumer {
+                cta: self,
+                role: &sweep.roles[role],
+                unit,
+                multiplier: Multiplier { engine: sweep.engine, half: self.structure.half, warp_row },
+                pieces: self.rings[role % self.rings.len()].receiver(),
+                resident: self.resident.map(Ring::receiver),
+                notes: self.notes.as_ref().map(|notes| notes.ring.receiver()),
+                link: self.relay.link(role),
+                turnstile: sweep.takes_turns.then(|| Turnstile::join(unit, sweep.units)),
+                dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
+            };
+            self.scheduler.each_tile(|tile| consumer.compute(tile));
+            consumer.turnstile.into_iter().for_each(Turnstile::leave);
+        };
+        if sweep.roles.len() == 1 { run(0, group) } else { branch(group.eq(0), || run(0, var(0)), || run(1, var(0))) }
+    }
+}
+
+impl Consumer<'_> {
+    /// The first of the warp's own rows.
+    fn first_row(&self, tile: Tile) -> I32 {
+        tile.first_row(self.unit) + self.multiplier.warp_row
+    }
+
+    /// The thread's first or second own row.
+    pub fn row(&self, tile: Tile, row: usize) -> I32 {
+        self.first_row(tile) + Accumulator::row_in_warp(row)
+    }
+
+    fn compute(&self, tile: Tile) {
+        let (cta, sweep) = (self.cta, self.cta.sweep);
+        let blends: Vec<_> = self.role.sums.iter().map(|sum| Blend::new(sum, cta.structure.is_single())).collect();
+        let softmax = Softmax::new(cta.scores.remaining_scale);
+        let mut weigher = Weigher::Softmax(softmax);
+        when(tile.has_blocks(), || {
+            if sweep.pass == Pass::Backward {
+                weigher = cta.output.own_summary(self, tile).map_or(Weigher::StreamedSummary, Weigher::OwnSummary);
+            }
+            let mut own = [0, 1].map(|side| self.role.dots[side].then(|| self.own(tile, side)));
+            let Range { start, end } = tile.seen_by_all(self.first_row(tile));
+            let unhidden = &(start.uniform()..end.uniform());
+            let slot = self.resident.as_ref().map(|receiver| cta.receive(receiver));
+            let resident = slot.as_ref().map(Filled::data);
+            for (side, own) in own.iter_mut().enumerate().filter(|(side, _)| self.role.pins[*side]) {
+                let (Some(own), Some(resident)) = (own, resident) else { continue };
+                own.pinned = Some(self.resident_terms(resident, side)[0].read(self.multiplier.warp_row));
+            }
+            tile.each_head(|head| {
+                let query_head = if sweep.owner == Owner::Keys { head } else { tile.head(self.unit) };
+                let dropout = self.dropout.map(|seeded| seeded.of_head(tile.sequence(), query_head));
+                tile.each_block(head, Some(self.unit), |block| {
+                    let step = Step { tile, block, resident, own: &own, unhidden, dropout: dropout.as_ref() };
+                    self.step(&step, &weigher, &blends);
+                });
+            });
+            slot.into_iter().for_each(|slot| cta.release(slot));
+        });
+        match &weigher {
+            Weigher::Softmax(softmax) => cta.output.write_results(self, tile, &blends[0], softmax),
+            _ => blends.iter().for_each(|blend| cta.output.write_gradient(self, tile, blend)),
+        }
+    }
+
+    fn step(&self, step: &Step, weigher: &Weigher, blends: &[Blend]) {
+        let cta = self.cta;
+        let mut stream = Stream::new(cta, self.role, &self.pieces);
+        let scores = cta.scores.block(self.patch(step), cta.sweep.block);
+        // Only forward has the registers to keep a table's entries while it multiplies.
+        let scores = if cta.sweep.pass == Pass::Forward && self.role.dots[0] {
+            scores.fetch(step.block.is_whole.is_none())
+        } else {
+            scores
+        };
+        let scaled = [0, 1].map(|side| self.role.dots[side].then(|| self.multiply(step, &mut stream, side)));
+
+        let slot = self.notes.as_ref().map(Receiver::wait);
+        let note = cta.notes.as_ref().zip(slot.as_ref()).map(|(notes, slot)| notes.read(slot));
+        let turn = self.turnstile.as_ref().map(|turnstile| turnstile.take(var(true)));
+        let dots = [0, 1].map(|side| scaled[side].as_ref().map(|scaled| self.restore(step, note, side, scaled)));
+        let (weights, decays) = match weigher {
+            Weigher::Softmax(softmax) => self.weigh(step, &scores, softmax, dots),
+            _ => (self.differentiate(step, scores, weigher, note, dots), None),
+        };
+        let prepare = |blend: &Blend| {
+            let weights = weights[blend.sum.side()].as_ref().expect("each sum has its weights");
+            blend.prepare(self, step, note, weights, decays)
+        };
+        let weights: Vec<Weights> = blends.iter().map(prepare).collect();
+        slot.into_iter().for_each(|slot| cta.release(slot));
+        turn.into_iter().for_each(Turn::pass);
+
+        blends.iter().zip(weights).for_each(|(blend, weights)| blend.add(self, &mut stream, weights));
+        stream.finish();
+    }
+
+    /// Forward's weights for each side, and what earlier ones shrink by.
+    fn weigh(
+        &self,
+        step: &Step,
+        scores: &ScoreBlock,
+        softmax: &Softmax,
+        dots: [Option<Accumulator>; 2],
+    ) -> ([Option<Accumulator>; 2], Option<[F32; 2]>) {
+        let products = dots.into_iter().flatten().reduce(|a, b| a.map(|dot, row, index| dot + b.get(row, index)));
+        let block = products.inspect(|products| {
+            self.modify(step, scores, products);
+            self.link.send(products);
+        });
+        let block = block.unwrap_or_else(|| self.link.receive(self.cta.sweep.block));
+        let (weights, decays) = softmax.step(&block, step.block.first);
+        ([None, Some(self.drop(step, &weights))], Some(decays))
+    }
+
+    /// Backward's weights for each side that the role blends: dS, and the softmax's.
+    fn differentiate(
+        &self,
+        step: &Step,
+        scores: ScoreBlock,
+        weigher: &Weigher,
+        note: Option<Note>,
+        [products, dp]: [Option<Accumulator>; 2],
+    ) -> [Option<Accumulator>; 2] {
+        let (cta, columns) = (self.cta, self.cta.sweep.block);
+        let field = |field: usize| -> Box<dyn Fn(usize, usize) -> F32> {
+            if let Weigher::OwnSummary(rows) = weigher {
+                return Box::new(move |row, _| rows[row][field]);
+            }
+            let summary = note.expect("streamed queries have notes").summary(step.block);
+            let entries = [Summary::references, Summary::offsets, Summary::deltas][field](summary, columns);
+            Box::new(move |_, index| entries[index])
+        };
+        let exponentiate = |scores: &Accumulator| {
+            let (reference, offset, scale) = (field(0), field(1), cta.scores.remaining_scale.binary);
+            scores.map(|score, row, index| (score - reference(row, index)).mul_add(scale, offset(row, index)).exp2())
+        };
+
+        dp.iter().filter(|_| products.is_none()).for_each(|dp| self.link.send(dp));
+        let (weights, chain) = if cta.structure.score.is_some() {
+            // An expression's derivative needs the products, so both roles evaluate it.
+            let products = products.inspect(|products| self.link.send(products));
+            let products = products.unwrap_or_else(|| self.link.receive(columns));
+            let (block, scores) = (products.map(|product, _, _| var(product)), scores.fetch(false));
+            let slopes = self.modify(step, &scores, &block);
+            (exponentiate(&block), Some((scores, products, slopes)))
+        } else {
+            let weights = products.map(|products| {
+                self.modify(step, &scores.fetch(false), &products);
+                exponentiate(&products)
+            });
+            (weights.inspect(|weights| self.link.send(weights)).unwrap_or_else(|| self.link.receive(columns)), None)
+        };
+
+        let ds = self.role.needs_ds().then(|| {
+            let (dp, delta) = (self.drop(step, &dp.unwrap_or_else(|| self.link.receive(columns))), field(2));
+            // Deltas have been divided by dropout's gain, which the sums get in the end.
+            let ds = weights.map(|weight, row, index| weight * (dp.get(row, index) - delta(row, index)));
+            let ds = chain.map_or_else(
+                || ds.clone(),
+                |(scores, products, slopes)| {
+                    self.feed_tables(&scores, &products, &ds);
+                    slopes.apply(&ds)
+                },
+            );
+            cta.output.scale_early(&ds, cta.scores.scale)
+        });
+        [ds, self.role.sums.iter().any(|sum| sum.side() == 1).then(|| self.drop(step, &weights))]
+    }
+
+    fn feed_tables(&self, scores: &ScoreBlock, products: &Accumulator, ds: &Accumulator) {
+        if self.role.feeds_tables {
+            let gradients = ds.map(|ds, _, _| ds * self.cta.output.gain);
+            self.cta
+                .dbias
+                .iter()
+                .for_each(|dbias| dbias.add(&scores.bias_gradients(products, &gradients), scores.patch));
+            scores.add_table_gradients(products, &gradients);
+        }
+    }
+
+    fn patch(&self, Step { tile, block, .. }: &Step) -> Patch {
+        let first = self.first_row(*tile);
+        let rows = match self.cta.sweep.owner {
+            Owner::Queries => PatchRows::Queries { head: tile.head(self.unit), first },
+            Owner::Keys => PatchRows::Keys { head: block.head, first },
+        };
+        Patch { sequence: tile.sequence(), extent: tile.extent(), rows, first_column: block.first }
+    }
+
+    /// Turns products into scores, with −∞ for those that are hidden.
+    fn modify(&self, step: &Step, scores: &ScoreBlock, block: &Accumulator) -> Slopes {
+        let slopes = scores.modify_with_slopes(block);
+        match step.block.is_whole {
+            Some(is_whole) => when(!is_whole, || scores.mask(block)),
+            None => scores.mask(block),
+        }
+        let (first, Range { start, end }) = (step.block.first, step.unhidden);
+        when(first.lt(*start) | (first + block.columns() as i32).gt(*end), || self.patch(step).hide(block));
+        slopes
+    }
+
+    /// The block, with zeros where dropout drops a weight.
+    fn drop(&self, step: &Step, block: &Accumulator) -> Accumulator {
+        let Some(dropout) = step.dropout else { return block.clone() };
+        let apply =
+            |keeps: &mut dyn FnMut(usize, usize) -> Pred| block.map(|x, row, index| keeps(row, index).select(x, 0.0));
+        match self.cta.sweep.owner {
+            Owner::Queries => apply(&mut dropout.keeps(self.first_row(step.tile), step.block.first)),
+            Owner::Keys => apply(&mut dropout.keeps_transposed(self.first_row(step.tile), step.block.first)),
+        }
+    }
+}
