@@ -163,8 +163,9 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     if Family::of(device)? == Family::Ampere && !deep::suits(problem) {
         return refuse(format!("{} has no attention kernel yet", device.name));
     }
-    if let Some(option) =
-        problem.variants().find(|option| problem.pass == Pass::Backward && ["window", "chunk"].contains(option))
+    if let Some(option) = problem
+        .variants()
+        .find(|option| problem.pass == Pass::Backward && !deep::suits(problem) && ["window", "chunk"].contains(option))
     {
         return refuse(format!("{option} has no GPU kernel yet; only the CPU runs it"));
     }

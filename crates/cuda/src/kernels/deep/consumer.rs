@@ -24,7 +24,8 @@ pub(super) struct Consumer<'a> {
     pub unit: I32,
     pub multiplier: Multiplier,
     pieces: Receiver,
-    resident: Option<Receiver>,
+    /// One end awaits own rows, and a second lets go of them.
+    resident: Option<[Receiver; 2]>,
     notes: Option<Receiver>,
     link: Link,
     turnstile: Option<Turnstile>,
@@ -70,7 +71,7 @@ impl Cta<'_> {
                 unit,
                 multiplier: Multiplier { engine: sweep.engine, half: self.structure.half, warp_row },
                 pieces: self.rings[role % self.rings.len()].receiver(),
-                resident: self.resident.map(Ring::receiver),
+                resident: self.resident.map(|ring| [ring.receiver(), ring.receiver()]),
                 notes: self.notes.as_ref().map(|notes| notes.ring.receiver()),
                 link: self.relay.link(role),
                 turnstile: sweep.takes_turns.then(|| Turnstile::join(unit, sweep.units)),
@@ -106,7 +107,7 @@ impl Consumer<'_> {
             let mut own = [0, 1].map(|side| self.role.dots[side].then(|| self.own(tile, side)));
             let Range { start, end } = tile.seen_by_all(self.first_row(tile));
             let unhidden = &(start.uniform()..end.uniform());
-            let slot = self.resident.as_ref().map(|receiver| cta.receive(receiver));
+            let slot = self.resident.as_ref().map(|[first, _]| cta.receive(first));
             let resident = slot.as_ref().map(Filled::data);
             for (side, own) in own.iter_mut().enumerate().filter(|(side, _)| self.role.pins[*side]) {
                 let (Some(own), Some(resident)) = (own, resident) else { continue };
@@ -120,12 +121,16 @@ impl Consumer<'_> {
                     self.step(&step, &weigher, &blends);
                 });
             });
-            slot.into_iter().for_each(|slot| cta.release(slot));
+            tile.has_maps().then(|| self.release_own_rows());
         });
         match &weigher {
             Weigher::Softmax(softmax) => cta.output.write_results(self, tile, &blends[0], softmax),
             _ => blends.iter().for_each(|blend| cta.output.write_gradient(self, tile, blend)),
         }
+    }
+
+    fn release_own_rows(&self) {
+        self.resident.iter().for_each(|[_, second]| self.cta.release(second.wait()));
     }
 
     fn step(&self, step: &Step, weigher: &Weigher, blends: &[Blend]) {
@@ -139,6 +144,11 @@ impl Consumer<'_> {
             scores
         };
         let scaled = [0, 1].map(|side| self.role.dots[side].then(|| self.multiply(step, &mut stream, side)));
+        // The next tile's own rows can then load while this one ends.
+        step.tile
+            .is_last(step.block)
+            .into_iter()
+            .for_each(|is_last| rarely(is_last.any_in_warp(), || self.release_own_rows()));
 
         let slot = self.notes.as_ref().map(Receiver::wait);
         let note = cta.notes.as_ref().zip(slot.as_ref()).map(|(notes, slot)| notes.read(slot));

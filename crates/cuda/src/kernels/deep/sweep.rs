@@ -156,7 +156,7 @@ impl Sweep {
 
     /// One term of so many columns of a unit's own rows, or of a block.
     pub fn shape(&self, structure: &Structure, is_own: bool, columns: u32) -> TileShape {
-        let pads_alike = [0, 1].iter().all(|&side| depth(structure, side).next_multiple_of(32) % 64 == 0);
+        let pads_alike = [0, 1].iter().all(|&side| depth(structure, side).next_multiple_of(32).is_multiple_of(64));
         let is_narrow = !pads_alike && (0..2).all(|side| depth(structure, side) <= 128);
         let swizzle = if is_narrow { Swizzle::B64 } else { Swizzle::B128 };
         TileShape::holding(if is_own { UNIT_ROWS as u32 } else { self.block }, columns, swizzle)

@@ -230,6 +230,23 @@ impl Tile<'_> {
         });
     }
 
+    /// Whether no block follows this one, unless maps make that hard to say.
+    pub fn is_last(self, block: Block) -> Option<Pred> {
+        let Scheduler { owner, batch, sparsity, .. } = self.scheduler;
+        sparsity.is_none().then(|| {
+            let ends_head = (block.first + self.scheduler.block).ge(self.seen().end);
+            if *owner == Owner::Queries {
+                ends_head
+            } else {
+                ends_head & (block.head + 1).eq((self.kv_head() + 1) * batch.group.value)
+            }
+        })
+    }
+
+    pub fn has_maps(self) -> bool {
+        self.scheduler.sparsity.is_some()
+    }
+
     /// Whether the masks may keep any of a unit's scores with a block, and whether they keep all.
     fn look_up(self, sparsity: &Sparsity, unit: I32, block: Block) -> [Pred; 2] {
         let (head, query, key) = match self.scheduler.owner {
