@@ -90,6 +90,20 @@ impl Elements {
         self.row(rows.entry, rows.head, rows.start + token)
     }
 
+    /// Stores a warp's 16 rows of floats from `first_row` and `first_column` on, or adds them to what is there.
+    pub fn write_floats(&self, values: &Accumulator, rows: Rows, first_row: I32, first_column: u32, add: bool) {
+        for row in 0..2 {
+            let token = first_row + Accumulator::row_in_warp(row);
+            when(token.lt(rows.count), || {
+                let start = self.token(rows, token).at(Accumulator::first_column() + first_column as i32);
+                for (index, value) in values.row(row).into_iter().enumerate() {
+                    let element = start.plus(4 * i64::from(Accumulator::column_offset(index)));
+                    if add { element.add_float(value) } else { element.store(value) }
+                }
+            });
+        }
+    }
+
     /// A row of the transposed matrix.
     pub fn column(&self, entry: I32, head: I32, column: I32) -> ElementRow {
         ElementRow { start: self.row(entry, head, var(0)).at(column), stride: self.strides[2] }

@@ -103,6 +103,36 @@ impl Entry {
     }
 }
 
+/// Finds the queries that an entry is for.
+pub struct Units {
+    ledger: Ledger,
+    numbering: Numbering,
+    queries: Lengths,
+    batch: I32,
+}
+
+impl Units {
+    pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
+        Self {
+            ledger: Ledger::declare(parameters),
+            numbering: Numbering::declare(parameters, structure),
+            queries: Lengths::of_queries(parameters, structure),
+            batch: parameters.scalar(|call| call.problem().batch as i32),
+        }
+    }
+
+    /// Runs `body` on the `index`th entry, its sequence's rows and its first, unless it has no query.
+    pub fn with(&self, index: I32, body: impl FnOnce(Entry, Rows, I32)) {
+        let (slab, head) = self.numbering.heads.divide(index);
+        let sequence = self.numbering.sequence_at(slab, &self.queries, self.batch);
+        let span = self.queries.span(sequence);
+        let first_row = (slab - self.numbering.first_slab(sequence, span)) * UNIT_ROWS;
+        when(first_row.cast::<u32>().lt(span.len.cast::<u32>()), || {
+            body(self.ledger.entry(index), Rows::of(self.queries.sequences, sequence, head, span), first_row);
+        });
+    }
+}
+
 /// The kernel that opens the ledger. Each CTA fills in one entry, four threads to a row, and the first also clears the
 /// tile counters.
 pub fn generate(structure: &Structure) -> Program<Call> {
@@ -115,6 +145,9 @@ pub fn generate(structure: &Structure) -> Program<Call> {
         let sight = Sight::declare(parameters, structure);
         let (summariser, sinks) =
             (Summariser::declare(parameters, structure), SinkGradient::declare(parameters, structure));
+        let cleared_bytes = parameters.scalar(|call| {
+            if call.plan.adds_to_ledger() { (call.plan.workspace.entry_bytes - HEAD_BYTES) as i32 } else { 0 }
+        });
         admit_later_grids();
         await_earlier_grids();
         when((cta_index() | thread_index()).eq(0) & counters[0].0.gt(0), || {
@@ -141,6 +174,9 @@ pub fn generate(structure: &Structure) -> Program<Call> {
                     summariser.clear_dq(rows, query, 4)
                 });
                 when(thread_index().eq(0), || entry.counter().store_all(&[var(0i32); 2]));
+                for_each(thread_index() * 16, cleared_bytes, 4 * UNIT_ROWS * 16, |offset| {
+                    entry.sums(0).plus(offset.widen()).store_all(&[var(0u32); 4]);
+                });
             });
             if sinks.is_some() {
                 let share = (lane() & 3).eq(0).select(sink_term, 0.0).reduce_warp(|a, b| a + b);

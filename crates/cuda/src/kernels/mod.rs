@@ -1,11 +1,11 @@
 //! Functions that generate kernels, and the parts that they share.
 
 pub mod addressing;
-#[allow(dead_code, reason = "its kernels follow")]
 pub mod ampere;
 mod clear;
 pub mod combine;
 pub mod deep;
+mod delivery;
 mod dropout;
 pub mod faults;
 pub mod hopper;
@@ -64,6 +64,10 @@ pub enum Kind {
     Split(Vec<deep::split::Split>),
     /// A sweep over deep rows, and its index among them.
     Deep(Structure, deep::Sweep, usize),
+    AmpereForward(Structure, forward::Tiling),
+    AmpereBackward(Structure, ampere::backward::Layout),
+    /// Turns the sums that it leaves in the ledger into dQ.
+    Round(Structure),
 }
 
 impl Kind {
@@ -81,6 +85,9 @@ impl Kind {
             Self::Backward(structure, sweep, index) => backward::generate(structure, *sweep, *index),
             Self::Split(splits) => deep::split::generate(splits),
             Self::Deep(structure, sweep, index) => deep::generate(structure, sweep, *index),
+            Self::AmpereForward(structure, tiling) => ampere::forward::generate(structure, *tiling),
+            Self::AmpereBackward(structure, layout) => ampere::backward::generate(structure, *layout),
+            Self::Round(structure) => ampere::backward::generate_rounding(structure),
         }
     }
 }
@@ -112,6 +119,8 @@ pub struct Structure {
     pub table_routes: Operands<tables::Route>,
     /// Whether the output's rows are contiguous and aligned.
     pub tileable_out: bool,
+    /// The inputs that are copied 8 or 4 bytes at a time, because their rows are aligned no better.
+    pub narrow_pieces: Operands<u32>,
     pub paging: Option<Paging>,
     /// Whether the values are the keys' first columns, and are loaded only as those.
     pub v_in_k: bool,
@@ -140,6 +149,7 @@ impl Structure {
             has_dropout: problem.dropout.is_some(),
             table_routes: tables::Route::all(problem),
             tileable_out: is_tileable(&problem.views[Operand::Out]),
+            narrow_pieces: Operands::default(),
             paging: problem.keys.paged.then_some(if is_in_runs { Paging::Runs } else { Paging::Rows }),
             v_in_k: is_forward && problem.v_in_k && !problem.has(Operand::Qv) && problem.dtype() != DType::F32,
             batch_invariant: is_forward && problem.batch_invariant,
@@ -178,6 +188,12 @@ impl Structure {
     /// Whether a block's scores go through an expression or a mask.
     pub fn modifies_scores(&self) -> bool {
         self.score.is_some() || self.mask.is_some()
+    }
+
+    /// Whether a gradient is wanted that comes from those of the scores.
+    pub fn wants_score_gradients(&self) -> bool {
+        let is_wanted = |&operand: &Operand| self.has(operand) && !matches!(operand, Operand::DV | Operand::DSinks);
+        Pass::Backward.outputs().iter().any(is_wanted)
     }
 
     /// Whether any CTA may have a share of an element of this gradient, so that all add to it in memory.

@@ -112,10 +112,15 @@ impl PagedRows {
 
     /// Starts copying the tile's rows from `first_row` on, one for each lane's `place`. Rows from `end` become zero.
     pub fn copy(&self, tile: SharedTile, head: I32, first_row: u32, place: Place, end: I32) {
+        self.copy_rows(tile, head, first_row..self.shape.rows.min(first_row + WARP), place, end);
+    }
+
+    /// Likewise for these rows: a multiple of 8, and at most one for each lane.
+    pub fn copy_rows(&self, tile: SharedTile, head: I32, rows: Range<u32>, place: Place, end: I32) {
         let panel_row_bytes = self.shape.row_bytes() as i32;
         let lanes_per_row = panel_row_bytes / CHUNK_BYTES;
         let (own_row, chunk) = (lane() >> lanes_per_row.ilog2() as i32, lane() & (lanes_per_row - 1));
-        let rows = (self.shape.rows - first_row).min(WARP) as i32;
+        let (first_row, rows) = (rows.start, rows.len() as i32);
         let address = self.elements.row(place.page, head, place.row).start.0.halves();
         for step in (0..rows).step_by((WARP as i32 / lanes_per_row) as usize) {
             let (from, row) =

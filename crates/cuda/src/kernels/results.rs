@@ -91,6 +91,11 @@ impl Results {
         self.gain.into_iter().chain(share).fold(factor, |factor, other| factor * other)
     }
 
+    /// Where a row of the output starts.
+    pub fn start(&self, row: Row) -> Global {
+        self.out.token(row.rows, row.query).start
+    }
+
     /// Writes the thread's elements of an accumulator's row, which starts at `first_column`.
     pub fn write_elements(&self, row: Row, first_column: u32, values: &[F32]) {
         let (to, first) = (self.out.token(row.rows, row.query), Accumulator::first_column() + first_column as i32);

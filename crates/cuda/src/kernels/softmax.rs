@@ -140,20 +140,23 @@ impl Softmax {
     /// Starts from the first block of scores, which are still to be multiplied by `scale`, and leaves its weights in
     /// `weights`.
     pub fn start(half: Half, scale: Scale, scores: &Accumulator, weights: &Fragments) -> Self {
-        let fresh = || [Reg::undefined(), Reg::undefined()];
-        let softmax = Self {
-            half,
-            headroom: Headroom::of(half),
-            scale,
-            max: scores.reduce_rows(F32::max).map(quad_max),
-            quick_offset: fresh(),
-            sum: fresh(),
-            alarm: fresh(),
-        };
-        softmax.exponentiate_with_care(scores, weights, softmax.sum);
-        // A share of the second block is about a quarter of this sum, so a lower alarm would go off on flat scores.
-        (0..2).for_each(|row| softmax.alarm[row].set(quad_sum(softmax.sum[row])));
+        let softmax = Self::undefined(half, scale);
+        softmax.restart(scores, weights);
         softmax
+    }
+
+    /// A softmax that is yet to be given its first block, by [`Softmax::restart`].
+    pub fn undefined(half: Half, scale: Scale) -> Self {
+        let [max, quick_offset, sum, alarm] = [(); 4].map(|()| [Reg::undefined(), Reg::undefined()]);
+        Self { half, headroom: Headroom::of(half), scale, max, quick_offset, sum, alarm }
+    }
+
+    /// Like [`Softmax::start`], in the same registers.
+    pub fn restart(&self, scores: &Accumulator, weights: &Fragments) {
+        self.max.into_iter().zip(scores.reduce_rows(F32::max)).for_each(|(max, own)| max.set(quad_max(own)));
+        self.exponentiate_with_care(scores, weights, self.sum);
+        // A share of the second block is about a quarter of this sum, so a lower alarm would go off on flat scores.
+        (0..2).for_each(|row| self.alarm[row].set(quad_sum(self.sum[row])));
     }
 
     /// Takes in a later block, and leaves its weights in `weights`. If a maximum moves, the output so far must be

@@ -36,7 +36,10 @@ pub fn preludes(plan: &Plan) -> Vec<(Kind, u32)> {
     let zero = zero::gradients(structure).next().map(|_| (Kind::Zero(structure.clone()), 4 * plan.multiprocessors));
     let units = (ledger::slabs(problem) * problem.heads()).max(1) as u32;
     let has_sinks = structure.has(Operand::DSinks) && problem.heads() > 0;
-    let needs_summary = has_sinks || plan.is_deep() || sweeps(&plan.attention).any(|(sweep, _)| !sweep.is_solo);
+    let needs_summary = has_sinks
+        || plan.is_deep()
+        || plan.adds_to_ledger()
+        || sweeps(&plan.attention).any(|(sweep, _)| !sweep.is_solo);
     let summary = needs_summary.then(|| (Kind::Summary(structure.clone()), units));
     let sinks = has_sinks.then(|| (Kind::SinkGradient(structure.clone()), problem.heads() as u32));
     zero.into_iter().chain(summary).chain(sinks).collect()

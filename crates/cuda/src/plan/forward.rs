@@ -6,11 +6,11 @@ use rapt_core::{Problem, Storage};
 use rapt_ptx::device::{CLUSTER_SIZES, Properties};
 
 use super::grid::{Grid, most_tiles, packing_of, reach};
-use super::{classes, cost};
+use super::{ampere, classes, cost};
 use crate::kernels::pages::Paging;
 use crate::kernels::schedule::pieces::SEGMENT_KEYS;
 use crate::kernels::{Kind, Structure, combine};
-use crate::{Split, Tiling};
+use crate::{Family, Split, Tiling};
 
 /// Pieces for each CTA of a large batch. With more it ends more evenly, and has more partials to combine.
 const ROUNDS: u32 = 2;
@@ -21,13 +21,17 @@ const CLOCKS_PER_MICROSECOND: f64 = 2100.0;
 
 /// The best form of each class that suits the problem, with its estimated clocks; the cheapest first.
 pub fn ranked(problem: &Problem, structure: &Structure, device: &Properties) -> Vec<(Tiling, f64)> {
+    let (classes, clocks): (_, fn(_, _, _, _) -> _) = match Family::of(device) {
+        Ok(Family::Ampere) => (ampere::forward::classes(structure, device), ampere::forward::clocks),
+        _ => (classes::of(structure), cost::clocks),
+    };
     let best_form = |class: Tiling| {
         forms(problem, class, device)
             .into_iter()
-            .map(|form| (form, cost::clocks(problem, structure, form, device)))
+            .map(|form| (form, clocks(problem, structure, form, device)))
             .min_by(|a, b| a.1.total_cmp(&b.1))
     };
-    let mut ranked: Vec<_> = classes::of(structure).into_iter().filter_map(best_form).collect();
+    let mut ranked: Vec<_> = classes.into_iter().filter_map(best_form).collect();
     ranked.sort_by(|a, b| a.1.total_cmp(&b.1));
     ranked
 }
@@ -67,8 +71,8 @@ pub fn attention(problem: &Problem, structure: &Structure, tiling: Tiling, devic
 }
 
 /// What is notable about a tiling, a line for each thing, and then what it was chosen among.
-pub fn explain(problem: &Problem, structure: &Structure, chosen: Tiling, device: &Properties) -> String {
-    let grid = Grid::forward(problem, structure, chosen, device);
+pub fn explain(problem: &Problem, structure: &Structure, chosen: Tiling, grid: &Grid, device: &Properties) -> String {
+    let paging = structure.paging.filter(|_| Family::of(device) == Ok(Family::Hopper));
     let (heads, cluster, slots) = (problem.group().min(1 << grid.packing), grid.cluster(), grid.pieces.slots);
     let notes = [
         (heads > 1, format!("Up to {heads} heads share a unit's 64 rows, since their queries are too few to fill it.")),
@@ -78,9 +82,9 @@ pub fn explain(problem: &Problem, structure: &Structure, chosen: Tiling, device:
             format!("The device cuts long sequences into up to {slots} pieces, which a second kernel adds up."),
         ),
         (grid.needs_counter, "CTAs draw tiles from a counter, which a first kernel clears.".into()),
-        (structure.paging == Some(Paging::Runs), "The copy engine loads the pages.".into()),
+        (paging == Some(Paging::Runs), "The copy engine loads the pages.".into()),
         (
-            structure.paging == Some(Paging::Rows),
+            paging == Some(Paging::Rows),
             "Pages are loaded row by row; a page size that 8 divides, without k_start, is faster.".into(),
         ),
         (structure.is_latent(), "Values are loaded once, for both products.".into()),

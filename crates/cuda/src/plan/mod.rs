@@ -1,5 +1,6 @@
 //! Decides how a problem runs: its tiling, its grid and its scratch.
 
+mod ampere;
 mod backward;
 mod batches;
 mod classes;
@@ -19,6 +20,7 @@ use rapt_ptx::ir::Half;
 
 pub use grid::Grid;
 
+use crate::kernels::ampere::forward::Layout;
 use crate::kernels::repack::{self, Repack};
 use crate::kernels::{Kind, Structure, sparsity};
 use crate::{Architecture, Family, Tiling};
@@ -31,6 +33,7 @@ const WIDTHS: [usize; 2] = [576, 512];
 pub struct Plan {
     pub problem: Problem,
     structure: Structure,
+    family: Family,
     /// Forward's tiling.
     tiling: Option<Tiling>,
     /// Forward's kernels, or backward's sweeps.
@@ -42,23 +45,43 @@ pub struct Plan {
 impl Plan {
     /// Plans `problem`; a forward pass with the tiling of least estimated cost, unless one is `forced`.
     pub fn new(problem: &Problem, device: &Properties, forced: Option<Tiling>) -> Result<Self> {
-        let structure = structure(problem, device)?;
+        let (structure, family) = (structure(problem, device)?, Family::of(device)?);
         if deep::suits(problem) && forced.is_none() {
             return deep::plan(problem, structure, device);
         }
+        let fits = |tiling: Tiling| match family {
+            Family::Hopper => tiling.fits(&structure),
+            Family::Ampere => Layout { structure: &structure, tiling }.fits(device),
+        };
+        let too_wide = || {
+            let (name, kibibytes, q, v) =
+                (&device.name, device.shared_bytes >> 10, structure.qk_width, structure.v_width);
+            Error::Unsupported(format!(
+                "q and v have head widths {q} and {v}, too wide for the {kibibytes} KiB of shared memory of {name}; \
+                 widths up to 512 fit, or 576 with the values in the keys"
+            ))
+        };
         let tiling = match (problem.pass, forced) {
-            (Pass::Forward, None) => Some(forward::ranked(problem, &structure, device)[0].0),
-            (Pass::Forward, Some(tiling)) if !deep::suits(problem) && tiling.fits(&structure) => Some(tiling),
+            (Pass::Forward, None) => Some(forward::ranked(problem, &structure, device).first().ok_or_else(too_wide)?.0),
+            (Pass::Forward, Some(tiling)) if !deep::suits(problem) && fits(tiling) => Some(tiling),
             (_, Some(tiling)) => return Err(Error::Unsupported(format!("{tiling:?} does not fit this problem"))),
             (Pass::Backward, None) => None,
         };
-        let attention = match tiling {
-            Some(tiling) => forward::attention(problem, &structure, tiling, device),
-            None => backward::attention(problem, &structure, device),
+        let attention = match (family, tiling) {
+            (Family::Hopper, Some(tiling)) => forward::attention(problem, &structure, tiling, device),
+            (Family::Hopper, None) => backward::attention(problem, &structure, device),
+            (Family::Ampere, Some(tiling)) => ampere::forward::attention(problem, &structure, tiling, device),
+            (Family::Ampere, None) => {
+                let layout = ampere::backward::layout(&structure, device).ok_or_else(too_wide)?;
+                ampere::backward::attention(problem, &structure, layout, device)
+            }
         };
         let needs_counter = attention.iter().any(|(_, grid)| grid.needs_counter);
-        let ledger =
-            if tiling.is_some() { [attention[0].1.pieces.bytes, 1] } else { backward::ledger(problem, &attention) };
+        let ledger = match (family, tiling) {
+            (_, Some(_)) => [attention[0].1.pieces.bytes, 1],
+            (Family::Hopper, None) => backward::ledger(problem, &attention),
+            (Family::Ampere, None) => ampere::backward::ledger(problem),
+        };
         let workspace = if problem.only_maps {
             Workspace::default()
         } else {
@@ -67,6 +90,7 @@ impl Plan {
         Ok(Self {
             problem: problem.clone(),
             structure,
+            family,
             tiling,
             attention,
             workspace,
@@ -99,6 +123,11 @@ impl Plan {
         deep::suits(&self.problem)
     }
 
+    /// Whether every tile adds its dQ to the ledger, whose sums must then start at zero.
+    pub fn adds_to_ledger(&self) -> bool {
+        self.attention.iter().any(|(kind, _)| matches!(kind, Kind::AmpereBackward(..)))
+    }
+
     /// The CTAs in each of a kernel's clusters.
     pub fn cluster(&self, kind: &Kind) -> u32 {
         if let Kind::Forward(..) = kind { self.attention[0].1.cluster() } else { 1 }
@@ -107,7 +136,9 @@ impl Plan {
     /// What was chosen and why, in several lines.
     pub fn explain(&self, device: &Properties) -> String {
         let (launches, bytes) = (self.launches().len(), self.workspace.bytes);
-        let reasons = self.tiling.map(|tiling| forward::explain(&self.problem, &self.structure, tiling, device));
+        let reasons = self
+            .tiling
+            .map(|tiling| forward::explain(&self.problem, &self.structure, tiling, &self.attention[0].1, device));
         let lines = [self.to_string(), format!("Launches: {launches}. Workspace: {bytes} bytes.")];
         lines.into_iter().chain(reasons).collect::<Vec<_>>().join("\n")
     }
@@ -142,11 +173,12 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("Hopper")?;
+        write!(f, "{:?}", self.family)?;
         self.tiling.iter().try_for_each(|tiling| write!(f, ", {tiling}"))?;
         for (kind, grid) in &self.attention {
             match kind {
-                Kind::Combine(..) => continue,
+                Kind::Combine(..) | Kind::Round(_) => continue,
+                Kind::AmpereBackward(_, layout) => write!(f, ", {layout}")?,
                 Kind::Backward(_, sweep, _) => write!(f, ", {sweep}")?,
                 Kind::Deep(_, sweep, _) => write!(f, ", {sweep}")?,
                 _ => {}
@@ -160,13 +192,13 @@ impl fmt::Display for Plan {
 /// The structure of a problem that this device can run.
 fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     let refuse = |why: String| Err(Error::Unsupported(why));
-    if Family::of(device)? == Family::Ampere && !deep::suits(problem) {
-        return refuse(format!("{} has no attention kernel yet", device.name));
-    }
-    if let Some(option) = problem
-        .variants()
-        .find(|option| problem.pass == Pass::Backward && !deep::suits(problem) && ["window", "chunk"].contains(option))
-    {
+    let family = Family::of(device)?;
+    if let Some(option) = problem.variants().find(|option| {
+        family == Family::Hopper
+            && problem.pass == Pass::Backward
+            && !deep::suits(problem)
+            && ["window", "chunk"].contains(option)
+    }) {
         return refuse(format!("{option} has no GPU kernel yet; only the CPU runs it"));
     }
     let half = match problem.dtype() {
@@ -191,7 +223,10 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     if units > Problem::MAX_AXIS as u128 {
         return refuse(format!("q has {units} blocks of 64 rows; on a GPU it may have at most 2^30"));
     }
-    let structure = Structure::of(problem, half);
+    let mut structure = Structure::of(problem, half);
+    if family == Family::Ampere && !deep::suits(problem) {
+        structure.narrow_pieces = ampere::narrow_pieces(problem);
+    }
     if problem.pass == Pass::Backward {
         backward::check(problem, &structure)?;
     }

@@ -66,7 +66,8 @@ impl Workspace {
             let dtype = structure.working_dtype(operand);
             // Gradients are written in whole vectors.
             let overhangs = problem.pass.outputs().contains(&operand) && !view.shape[3].is_multiple_of(8);
-            if (!is_tileable(view) || view.dtype != dtype || overhangs) && !view.shape.contains(&0) {
+            let is_reachable = is_tileable(view) || structure.narrow_pieces.get(operand).is_some();
+            if (!is_reachable || view.dtype != dtype || overhangs) && !view.shape.contains(&0) {
                 workspace.add_copy(operand, &View { dtype, ..*view })?;
             }
         }

@@ -40,7 +40,7 @@ pub fn sequences_may_share_pages(target: Target) {
 
 /// One plan serves every length, while the slots past it hold NaN.
 pub fn a_paged_sequence_grows(target: Target) {
-    let longest = if target == Target::Simulator { 600 } else { 2048 };
+    let longest = if matches!(target, Target::Simulator | Target::Ampere) { 600 } else { 2048 };
     target.each([Case::of(Side::dense(1, 1), Side::paged(&[longest], 16, false)).heads(4, 1)], |trial| {
         let full = trial.data.clone();
         for length in [1, 2, 15, 16, 17, 127, 128, 129, 257, longest - 1, longest] {

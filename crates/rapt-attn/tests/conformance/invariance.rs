@@ -12,7 +12,7 @@ use crate::target::{Target, Trial};
 pub fn rows_have_the_same_bits_in_any_call(target: Target) {
     let (queries, keys, others) = match target {
         Target::Cpu => (150, 3000, 3),
-        Target::Simulator => (150, 700, 2),
+        Target::Simulator | Target::Ampere => (150, 700, 2),
         Target::Gpu => (700, 9000, 40),
     };
     let base = Case { amplitude: PEAKED, ..Case::dense(1, queries, keys).causal().batch_invariant() };

@@ -1,7 +1,7 @@
 //! One suite for every back end: `cpu::`, `simulator::` and, with `--ignored` on a machine that has one, `gpu::`.
 //!
 //! `RAPT_SEED=n` draws other random cases, `RAPT_CASES=n` draws `n` times as many, and `RAPT_ONLY=seed` runs only
-//! the case that a failure printed with that seed.
+//! the case that a failure printed with that seed. `RAPT_ARCH=sm_86` makes the simulator, or a GPU, that architecture.
 
 mod append;
 mod buffer;
@@ -161,6 +161,27 @@ mod simulator {
         random::garbage_lengths_stay_in_bounds,
         random::sizes_share_a_few_kernels,
         inference::a_status_lasts_until_it_is_taken,
+    );
+}
+
+/// What differs between the families. The rest runs as `simulator::` with `RAPT_ARCH` set.
+mod ampere {
+    tests!(#[cfg(test)] Ampere:
+        random::every_option_in_training,
+        random::every_option_with_pages,
+        random::garbage_lengths_stay_in_bounds,
+        faults::any_strides_and_offsets,
+        faults::widths_that_are_not_multiples_of_eight,
+        faults::rows_in_no_sequence_are_zero,
+        inference::bad_pages_are_reported,
+        inference::latent_queries,
+        splits::keys_split_in_every_way,
+        splits::invariant_rows_do_not_depend_on_the_tiling,
+        training::deterministic_gradients_keep_their_bits,
+        training::empty_sequences_and_axes_have_gradients,
+        variants::every_variant_in_training,
+        append::appending_to_views_of_one_buffer,
+        merge::merging_into_a_part,
     );
 }
 

@@ -37,7 +37,7 @@ pub fn every_width(target: Target) {
 pub fn every_option(target: Target) {
     let count = match target {
         Target::Cpu => 150,
-        Target::Simulator => 80,
+        Target::Simulator | Target::Ampere => 80,
         Target::Gpu => 48,
     };
     target.verify(at_random_sizes(target, structures(target, 2, count)));
@@ -259,7 +259,7 @@ fn structure(target: Target, rng: &mut Rng) -> Case {
 pub fn at_random_sizes(target: Target, structures: impl Iterator<Item = Case>) -> Vec<Case> {
     let (sizes, limits) = match target {
         Target::Cpu => (3, Limits { batch: 5, length: 600, work: 12_000_000 }),
-        Target::Simulator => (4, Limits { batch: 3, length: 450, work: 25_000_000 }),
+        Target::Simulator | Target::Ampere => (4, Limits { batch: 3, length: 450, work: 25_000_000 }),
         Target::Gpu => (12, Limits { batch: 8, length: 1500, work: 120_000_000 }),
     };
     let structures: Vec<_> = structures.collect();

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, RwLock};
 use std::{env, thread};
 
-use rapt_attn::{Accuracy, DType, Device, Operand, Operands, Plan};
+use rapt_attn::{Accuracy, Architecture, DType, Device, Operand, Operands, Plan};
+use rapt_cuda::Family;
 
 use crate::buffer::Buffer;
 use crate::case::Case;
@@ -17,10 +18,16 @@ pub static PLANNING: RwLock<()> = RwLock::new(());
 /// The LSE's relative error, for scores of unit spread: some dozens of float32 roundings.
 const LSE_TOLERANCE: f64 = 4e-6;
 
+/// Each size of shared memory, the smallest first.
+const WITHOUT_WGMMA: [Architecture; 4] =
+    [Architecture::SM_86, Architecture::SM_80, Architecture::SM_120, Architecture::SM_100];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
     Cpu,
     Simulator,
+    /// The simulator as a GPU without `wgmma`; each case's seed picks which.
+    Ampere,
     Gpu,
 }
 
@@ -36,9 +43,18 @@ impl Target {
     pub fn device(self, seed: u64) -> Device {
         match self {
             Self::Cpu => Device::cpu(),
-            Self::Simulator => Device::simulator(seed),
+            Self::Simulator => Device::simulator_of(
+                seed,
+                env::var("RAPT_ARCH").map_or(Architecture::SM_90, |name| name.parse().unwrap()),
+            ),
+            Self::Ampere => Device::simulator_of(seed, WITHOUT_WGMMA[seed as usize % WITHOUT_WGMMA.len()]),
             Self::Gpu => Device::cuda(0).unwrap_or_else(|error| panic!("{error}")),
         }
+    }
+
+    /// Whether it runs Hopper's kernels, which `RAPT_ARCH` may keep a real GPU from.
+    pub fn is_hopper(self) -> bool {
+        self.device(0).gpu().is_some_and(|gpu| Family::of(gpu.device().properties()) == Ok(Family::Hopper))
     }
 
     pub fn dtypes(self) -> &'static [DType] {

@@ -35,7 +35,7 @@ pub fn short_sequences_take_one_launch(target: Target) {
     target.each(cases, |trial| {
         trial.verify_training();
         let explanation = trial.run_backward().explain();
-        assert!(target == Target::Cpu || explanation.contains("Launches: 1."), "{explanation}");
+        assert!(!target.is_hopper() || explanation.contains("Launches: 1."), "{explanation}");
     });
 }
 

@@ -35,7 +35,7 @@ const VARIANTS: [(&str, TurnOn); 7] = [
 
 /// Whether the target has kernels for an option. Its random cases then draw that, and it is no longer to be refused.
 fn has(target: Target, pass: Pass, option: &str) -> bool {
-    target == Target::Cpu || pass == Pass::Forward || !["window", "chunk"].contains(&option)
+    !target.is_hopper() || pass == Pass::Forward || !["window", "chunk"].contains(&option)
 }
 
 /// Turns on about a third of the variants that the target has.

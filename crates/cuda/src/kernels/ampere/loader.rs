@@ -3,8 +3,8 @@
 use rapt_core::{Operand, View};
 use rapt_ptx::*;
 
-use crate::kernels::Call;
 use crate::kernels::addressing::{Elements, Rows};
+use crate::kernels::{Call, Structure};
 
 /// The most bytes that one copy can take from the rows of `view`: 16, 8 or 4, if any.
 pub fn piece_bytes(view: &View) -> Option<u32> {
@@ -71,6 +71,12 @@ impl Loader {
         let stride = |view: View| (view.strides[2] as usize).wrapping_mul(view.dtype.bytes()) as u32;
         let token_stride = parameters.scalar(move |call| stride(call.tensor(operand).1));
         Self { elements: Elements::declare(parameters, operand), token_stride, row_bytes, piece_bytes }
+    }
+
+    /// An input whose rows have `width` 16-bit elements.
+    pub fn of(parameters: &mut Parameters<Call>, structure: &Structure, operand: Operand, width: u32) -> Self {
+        let piece_bytes = structure.narrow_pieces.get(operand).map_or(CHUNK_BYTES as u32, |&bytes| bytes);
+        Self::declare(parameters, operand, 2 * width, piece_bytes)
     }
 
     /// The address of the first of `rows`.

@@ -9,7 +9,7 @@ use super::marks::{Marks, Sheet, Sieve};
 use super::packing::{Arrangement, Packer};
 use super::pieces::{Cutter, Piece, SEGMENT_KEYS, quotient_up};
 use super::unit::{Fields, Form};
-use super::{Batch, Board, Poster, Tile, UNIT_ROWS, Unit, Walk, dense, ragged};
+use super::{Batch, Board, Lockstep, Poster, Tile, UNIT_ROWS, Unit, Walk, dense, ragged};
 use crate::kernels::lengths::Sight;
 use crate::kernels::partial::Partials;
 use crate::kernels::sparsity::Sparsity;
@@ -105,9 +105,35 @@ impl Scheduler {
         parameters: &mut Parameters<Call>,
         shared: &mut SharedMemory,
         structure: &Structure,
-        division @ Division { units, block_keys, split }: Division,
+        division: Division,
         readers: u32,
     ) -> Self {
+        let split = division.split;
+        let draws_late = matches!(split, Split::Workspace(_)) || split == Split::Never && !structure.maps.is_empty();
+        let notice = draws_late.then(|| shared.barriers(&[1]));
+        let board = Board::new(shared, division.depth(), division.tile_bytes(structure), readers);
+        Self { notice, ..Self::posting_on(board, parameters, structure, division) }
+    }
+
+    /// A scheduler that all `threads` of the CTA run together.
+    pub fn declare_in_step(
+        parameters: &mut Parameters<Call>,
+        shared: &mut SharedMemory,
+        structure: &Structure,
+        division: Division,
+        threads: u32,
+    ) -> Self {
+        let lockstep = Lockstep::new(shared, threads);
+        let board = Board::InStep(lockstep, shared.reserve(division.tile_bytes(structure)));
+        let scheduler = Self::posting_on(board, parameters, structure, division);
+        match scheduler.order {
+            Order::Ragged(order) => Self { order: Order::Ragged(order.in_step(lockstep)), ..scheduler },
+            Order::Dense(_) => scheduler,
+        }
+    }
+
+    fn posting_on(board: Board, parameters: &mut Parameters<Call>, structure: &Structure, division: Division) -> Self {
+        let Division { units, block_keys, split } = division;
         let (is_dense, splitter) = match split {
             Split::Never => (structure.has_known_tiles(), Splitter::Never),
             Split::Cluster(_) => (
@@ -120,7 +146,6 @@ impl Scheduler {
                 (false, Splitter::Workspace { cutter, partials, in_segments: structure.batch_invariant })
             }
         };
-        let draws_late = matches!(split, Split::Workspace(_)) || split == Split::Never && !structure.maps.is_empty();
         let is_paired = structure.has_diagonal() && split == Split::Never;
         Self {
             order: match is_dense {
@@ -133,10 +158,10 @@ impl Scheduler {
             units: units as i32,
             block_keys: block_keys as i32,
             packer: (split != Split::Never).then(|| Packer::declare(parameters, structure)),
-            notice: draws_late.then(|| shared.barriers(&[1])),
+            notice: None,
             splitter,
             form: division.form(structure),
-            board: Board::new(shared, division.depth(), division.tile_bytes(structure), readers),
+            board,
         }
     }
 
@@ -162,10 +187,15 @@ impl Scheduler {
 
     /// The scheduling warp's whole job.
     pub fn run(&self) {
+        self.run_with(|_| {});
+    }
+
+    /// Likewise, and runs `announced` on each tile before it claims the next.
+    pub fn run_with(&self, announced: impl Fn(&Shared)) {
         self.board.fill(|poster| {
             let round = var(0);
             let announce = |tile: Tile, piece: Piece| {
-                self.announce(poster, &tile, piece, round);
+                announced(&self.announce(poster, &tile, piece, round));
                 if let Some(notice) = self.notice {
                     notice.wait(round & 1);
                 }
@@ -266,7 +296,7 @@ impl Scheduler {
     }
 
     /// Each lane of a quad works out one of the tile's units.
-    fn announce(&self, poster: &Poster, tile: &Tile, piece: Piece, round: I32) {
+    fn announce(&self, poster: &Poster, tile: &Tile, piece: Piece, round: I32) -> Shared {
         let (&Tile { sequence, kv_head, queries, keys, .. }, group) = (tile, self.batch.group.value);
         let Arrangement { packing, packs, units } = self.arrange(queries);
         let place = (lane() & 3).min(self.units - 1);
@@ -301,7 +331,7 @@ impl Scheduler {
         };
 
         let mut known = self.sparsity.is_none().then(|| fields(self.share(piece, seen.clone(), None)));
-        poster.post(|record| {
+        let posted = poster.post(|record| {
             if let Some((sparsity, whole)) = self.sparsity.as_ref().zip(self.unit(record, seat).whole()) {
                 let slab = first_row >> UNIT_ROWS.ilog2() as i32;
                 let blocks = |member: I32| sparsity.blocks(sequence, queries, keys.len, head + member, slab);
@@ -316,12 +346,13 @@ impl Scheduler {
         });
         if let (Splitter::Workspace { partials, .. }, Some(fields)) = (&self.splitter, known) {
             await_earlier_grids();
-            when(lane().lt(self.units) & piece.count.gt(1), || {
+            when(poster.writer().lt(self.units) & piece.count.gt(1), || {
                 let record = partials.entry(fields.entry);
                 fields.vectors(Unit::SAVED).for_each(|(at, words)| record.plus(i64::from(at)).store_all(&words));
             });
             sync_warp();
         }
+        posted
     }
 }
 

@@ -8,6 +8,7 @@
 mod board;
 mod dense;
 mod forward;
+mod lockstep;
 mod marks;
 pub mod packing;
 pub mod pieces;
@@ -21,6 +22,7 @@ use rapt_ptx::*;
 pub use board::{Board, Poster};
 pub use dense::Pairing;
 pub use forward::{Division, Scheduler, Split};
+pub use lockstep::Lockstep;
 pub use marks::Marks;
 pub use unit::Unit;
 pub use walk::Walk;

@@ -7,7 +7,7 @@ use rapt_core::{Pass, Problem, Span};
 use rapt_ptx::*;
 
 use super::pieces::{Cut, Cutter, Piece, Survey, quotient};
-use super::{Batch, Tile};
+use super::{Batch, Lockstep, Tile};
 use crate::kernels::{Call, Structure};
 
 /// Each class is a quarter as long as the one before; the last takes all the rest.
@@ -25,6 +25,7 @@ pub struct Order {
     /// Hands out tickets. Without one, CTAs take turns.
     counter: Global,
     pass: Pass,
+    lockstep: Option<Lockstep>,
 }
 
 impl Order {
@@ -43,7 +44,13 @@ impl Order {
             interleaved_tiles: parameters.scalar(move |call| call.grid(index).interleaved_tiles),
             counter: Global(parameters.scalar(move |call| call.counter(index))),
             pass,
+            lockstep: None,
         }
+    }
+
+    /// The same order, for all of a CTA's warps to follow together.
+    pub fn in_step(self, lockstep: Lockstep) -> Self {
+        Self { lockstep: Some(lockstep), ..self }
     }
 
     /// Runs `body` on this CTA's tiles. `tiles_per_stream` is given a sequence's queries and keys.
@@ -196,7 +203,11 @@ impl Order {
 
     /// Forward's first tickets go by CTA index. Backward draws all, so that it waits only for CTAs that are running.
     fn draw(&self, ticket: I32, passed: I32) {
-        when(self.counter.0.gt(0) & lane().eq(0), || ticket.set(self.counter.fetch_add(1) - passed));
+        let (has_counter, draw) = (self.counter.0.gt(0), || self.counter.fetch_add(1) - passed);
+        match self.lockstep {
+            None => when(has_counter & lane().eq(0), || ticket.set(draw())),
+            Some(lockstep) => when(has_counter, || ticket.set(lockstep.share(draw))),
+        }
         ticket.set(ticket.uniform() + if self.pass == Pass::Forward { cta_count() } else { var(0) });
     }
 }

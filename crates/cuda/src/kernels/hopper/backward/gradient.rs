@@ -56,16 +56,7 @@ impl Gradient {
             Route::Staged(tiles) => return values.split(tiles.shape.columns).collect(),
             Route::Direct { elements, add } => (elements, *add),
         };
-        for row in 0..2 {
-            let token = first_row + Accumulator::row_in_warp(row);
-            when(token.lt(rows.count), || {
-                let start = elements.token(rows, token).at(Accumulator::first_column() + first_column as i32);
-                for (index, value) in values.row(row).into_iter().enumerate() {
-                    let element = start.plus(4 * i64::from(Accumulator::column_offset(index)));
-                    if add { element.add_float(value) } else { element.store(value) }
-                }
-            });
-        }
+        elements.write_floats(values, rows, first_row, first_column, add);
         Vec::new()
     }
 }

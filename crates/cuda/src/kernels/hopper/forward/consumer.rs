@@ -8,27 +8,11 @@ use super::Cta;
 use super::blocks::Blocks;
 use super::relay::{Follower, Leader};
 use super::scoring::WarpScores;
+use crate::kernels::delivery::Seat;
 use crate::kernels::dropout::{HeadDropout, Seeded};
 use crate::kernels::hopper::seat;
 use crate::kernels::schedule::{Split, Unit, Walk};
 use crate::kernels::softmax::{Softmax, Totals};
-
-/// A computing warp's share of every tile.
-pub struct Seat {
-    /// Its index among the computing warps.
-    pub warp: I32,
-    pub unit: I32,
-    /// The first of its 16 rows in that unit.
-    pub first_row: I32,
-    pub columns: Range<u32>,
-}
-
-impl Seat {
-    /// The thread's first or second row of the unit.
-    pub fn row(&self, index: usize) -> I32 {
-        self.first_row + Accumulator::row_in_warp(index)
-    }
-}
 
 /// A warp's end of a ring of blocks.
 struct Reader<'a>(&'a Blocks, Receiver);
@@ -146,7 +130,7 @@ impl Consumer<'_> {
             when(key_end.gt(first_key), || {
                 totals.set(match &cta.segments {
                     None => attend(first_key, key_end),
-                    Some(segments) => segments.attend(cta, unit, walk, seat.warp, &out, attend),
+                    Some(segments) => segments.attend(cta.scores.remaining_scale, unit, walk, seat.warp, &out, attend),
                 });
             });
             let later_keys = || {

@@ -4,8 +4,8 @@ use rapt_ptx::device::CLUSTER_SIZES;
 use rapt_ptx::*;
 
 use super::Tiling;
-use super::consumer::Seat;
 use crate::kernels::Structure;
+use crate::kernels::delivery::Seat;
 use crate::kernels::partial::{Fold, Layout, Mass, VECTOR_BYTES};
 use crate::kernels::results::Results;
 use crate::kernels::schedule::{UNIT_ROWS, Unit};

@@ -14,6 +14,7 @@ mod tiling;
 use rapt_ptx::*;
 
 pub use segments::Segments;
+pub(crate) use tiling::Part;
 pub use tiling::Tiling;
 
 use super::WARPS_PER_GROUP;

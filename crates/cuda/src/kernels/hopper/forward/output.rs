@@ -4,12 +4,11 @@ use rapt_core::Operand;
 use rapt_ptx::*;
 
 use super::Tiling;
-use super::consumer::Seat;
 use super::exchange::Exchange;
 use crate::kernels::addressing::{Rows, Tiles};
+use crate::kernels::delivery::{Delivery, Seat};
 use crate::kernels::hopper::WARPS_PER_GROUP;
-use crate::kernels::partial::{Layout, Partials, masses};
-use crate::kernels::results::Results;
+use crate::kernels::partial::{Partials, masses};
 use crate::kernels::schedule::{Split, Unit};
 use crate::kernels::softmax::{Scale, Totals};
 use crate::kernels::{Call, Structure};
@@ -21,11 +20,10 @@ enum Meeting {
 }
 
 pub struct Output {
-    results: Results,
+    delivery: Delivery,
     /// A buffer for each warp, through which the copy engine stores units of one head.
     staging: Option<(Tiles, Shared)>,
     meeting: Option<Meeting>,
-    may_be_faulty: bool,
 }
 
 impl Output {
@@ -40,7 +38,7 @@ impl Output {
     ) -> Self {
         let (shape, warps) = (tiling.shapes(structure).out, tiling.consumers * WARPS_PER_GROUP);
         Self {
-            results: Results::declare(parameters, structure),
+            delivery: Delivery::declare(parameters, structure),
             staging: (tiling.staged_panels > 0)
                 .then(|| (Tiles::declare(parameters, Operand::Out, shape), shared.reserve(warps * shape.bytes()))),
             meeting: match tiling.split {
@@ -50,7 +48,6 @@ impl Output {
                     Some(Meeting::Workspace(Partials::declare(parameters, structure.v_width, tiling.consumers)))
                 }
             },
-            may_be_faulty: !structure.is_dense(),
         }
     }
 
@@ -58,21 +55,18 @@ impl Output {
         self.staging.iter().for_each(|(tiles, _)| tiles.warm());
     }
 
-    /// Normalises the warp's rows and passes them on. Padding, and rows that saw no key, get zeros.
+    /// Normalises the warp's rows and passes them on.
     pub fn deliver(&self, unit: Unit, seat: &Seat, out: &Accumulator, totals: Totals) {
-        let Some(meeting) = &self.meeting else { return self.store(unit, seat, out, totals) };
-        let share = || {
-            if let Meeting::Cluster(_) = meeting {
+        let (delivery, store) = (&self.delivery, || self.store(unit, seat, out, totals));
+        let Some(meeting) = &self.meeting else { return store() };
+        branch(unit.pieces().uniform().eq(1), store, || match meeting {
+            Meeting::Cluster(exchange) => {
                 arrive_in_cluster();
+                delivery.normalise(unit, seat, out, totals);
+                exchange.combine(&delivery.results, unit, seat, out, masses(totals));
             }
-            self.clear_blank_rows(unit, seat, out, totals);
-            out.scale_rows(totals.factors);
-            match meeting {
-                Meeting::Cluster(exchange) => exchange.combine(&self.results, unit, seat, out, masses(totals)),
-                Meeting::Workspace(partials) => save(partials, unit, seat, out, totals),
-            }
-        };
-        branch(unit.pieces().uniform().eq(1), || self.store(unit, seat, out, totals), share);
+            Meeting::Workspace(partials) => delivery.save(partials, unit, seat, out, totals),
+        });
     }
 
     /// Shared memory must outlive the copies out of it.
@@ -82,62 +76,18 @@ impl Output {
         }
     }
 
-    fn clear_blank_rows(&self, unit: Unit, seat: &Seat, out: &Accumulator, totals: Totals) {
-        let is_padding = |row| unit.query_of(seat.row(row)).ge(unit.queries().len);
-        let is_padding = [0, 1].map(|row| self.results.queries.used.map_or(var(false), |_| is_padding(row)));
-        let filler = || if self.may_be_faulty { unit.is_faulty().select(f32::NAN, 0.0) } else { var(0.0) };
-        totals.clear_blank_rows(out, is_padding, filler);
-    }
-
     fn store(&self, unit: Unit, seat: &Seat, out: &Accumulator, totals: Totals) {
-        let (results, first) = (&self.results, unit.query_of(seat.first_row));
-        when(first.lt(unit.queries().room).any_in_warp(), || {
-            self.clear_blank_rows(unit, seat, out, totals);
-            let totals = results.finish_totals(unit, [0, 1].map(|index| seat.row(index)), totals);
-            out.scale_rows(totals.factors);
-            let direct = || {
-                for index in 0..2 {
-                    let row = results.row(unit, seat.row(index));
-                    when(row.exists, || results.write_elements(row, seat.columns.start, &out.row(index)));
+        let results = &self.delivery.results;
+        self.delivery.store(unit, seat, out, totals, |direct| {
+            let Some((tiles, buffers)) = &self.staging else { return direct() };
+            let staged = || {
+                let (buffer, columns) = (buffers.plus(seat.warp * tiles.shape.bytes() as i32), tiles.shape.columns);
+                let (rows, first) = (results.row(unit, seat.first_row).rows, unit.query_of(seat.first_row));
+                for (column, part) in (0..).step_by(columns as usize).zip(out.split(columns)) {
+                    store_through(buffer, tiles, &part.round(results.half), rows, first, column);
                 }
             };
-            match &self.staging {
-                None => direct(),
-                Some((tiles, buffers)) => {
-                    let staged = || {
-                        let buffer = buffers.plus(seat.warp * tiles.shape.bytes() as i32);
-                        let rows = results.row(unit, seat.first_row).rows;
-                        for (column, part) in
-                            (0..).step_by(tiles.shape.columns as usize).zip(out.split(tiles.shape.columns))
-                        {
-                            store_through(buffer, tiles, &part.round(results.half), rows, first, column);
-                        }
-                    };
-                    if self.meeting.is_some() {
-                        branch(unit.packing().uniform().eq(0), staged, direct)
-                    } else {
-                        staged()
-                    }
-                }
-            }
-            if seat.columns.start == 0 {
-                let row = results.row(unit, Totals::own_row([0, 1].map(|index| seat.row(index))));
-                when((lane() & 2).eq(0) & row.exists, || results.write_statistics(row, totals.statistics()));
-            }
-        });
-    }
-}
-
-/// Writes the warp's rows to the unit's entry.
-fn save(partials: &Partials, unit: Unit, seat: &Seat, out: &Accumulator, totals: Totals) {
-    for (index, mass) in masses(totals).into_iter().enumerate() {
-        when(seat.row(index).lt(unit.rows()), || {
-            let partial = partials.row(unit.entry(), seat.row(index));
-            let first = partial.plus(Layout::first_offset(seat.columns.start).widen());
-            Layout::vectors_of(&out.row(index)).for_each(|(at, vector)| first.plus(i64::from(at)).store_all(&vector));
-            if seat.columns.start == 0 {
-                when((lane() & 3).eq(0), || partial.plus(i64::from(partials.layout.mass_offset())).store_all(&mass));
-            }
+            if self.meeting.is_some() { branch(unit.packing().uniform().eq(0), staged, direct) } else { staged() }
         });
     }
 }

@@ -2,12 +2,12 @@
 
 use rapt_ptx::*;
 
-use super::{Cta, Tiling};
+use super::Tiling;
 use crate::kernels::hopper::WARPS_PER_GROUP;
 use crate::kernels::partial::{Fold, VECTOR_BYTES, masses};
 use crate::kernels::schedule::pieces::segment_end;
 use crate::kernels::schedule::{Unit, Walk};
-use crate::kernels::softmax::Totals;
+use crate::kernels::softmax::{Scale, Totals};
 use crate::kernels::{Call, Structure};
 
 /// The part of the workspace where each thread keeps its sums between segments: its folds, and then its columns.
@@ -28,7 +28,7 @@ impl Segments {
         (tiling.crew(structure).consumers * WARPS_PER_GROUP) as usize * warp_bytes(structure, tiling) as usize
     }
 
-    pub(super) fn declare(parameters: &mut Parameters<Call>, structure: &Structure, tiling: Tiling) -> Self {
+    pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure, tiling: Tiling) -> Self {
         let offset = |call: &Call| call.plan.workspace.ledger + call.grid(0).pieces.partial_bytes;
         Self {
             start: Global(parameters.scalar(move |call| call.workspace + offset(call) as u64)),
@@ -38,9 +38,9 @@ impl Segments {
     }
 
     /// Like `attend`, which is given the first key and the end of each segment. A piece is one, and is left as it is.
-    pub(super) fn attend(
+    pub fn attend(
         &self,
-        cta: &Cta,
+        scale: Scale,
         unit: Unit,
         walk: Walk,
         warp: I32,
@@ -52,7 +52,7 @@ impl Segments {
             totals.set(attend(first_key, unit.key_end().uniform().min(segment_end(first_key))));
             exit.when(unit.pieces().uniform().gt(1));
             let is_last = segment_end(first_key).ge(unit.key_end().uniform());
-            self.fold(cta, warp, out, totals, first_key.eq(unit.uniform_key_start()), is_last);
+            self.fold(scale, warp, out, totals, first_key.eq(unit.uniform_key_start()), is_last);
             exit.when(is_last);
             first_key.set(walk.from(segment_end(first_key), unit.key_end().uniform()));
         });
@@ -60,7 +60,7 @@ impl Segments {
     }
 
     /// Makes `out` and `totals` those of all segments so far.
-    fn fold(&self, cta: &Cta, warp: I32, out: &Accumulator, totals: Totals, is_first: Pred, is_last: Pred) {
+    fn fold(&self, scale: Scale, warp: I32, out: &Accumulator, totals: Totals, is_first: Pred, is_last: Pred) {
         let own = (warp * self.warp_bytes + lane() * VECTOR_BYTES).widen();
         let saved = self.start.plus(cta_index().widen() * self.cta_bytes + own);
         let vectors = || (1..).map(|index| saved.plus(i64::from(index * WARP_VECTOR_BYTES))).zip(out.split(8));
@@ -68,7 +68,7 @@ impl Segments {
 
         totals.clear_blank_rows(out, [var(false); 2], || var(0.0));
         out.scale_rows(totals.factors);
-        let folds = [(); 2].map(|()| Fold::empty(cta.scores.remaining_scale));
+        let folds = [(); 2].map(|()| Fold::empty(scale));
         let state = [folds[0].reference, folds[0].total, folds[1].reference, folds[1].total];
         when(!is_first, || state.into_iter().zip(saved.load_all::<f32, 4>()).for_each(|(own, value)| own.set(value)));
         let masses = masses(totals);

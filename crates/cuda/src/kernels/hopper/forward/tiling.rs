@@ -55,7 +55,7 @@ pub struct Tiling {
 }
 
 /// The tiles of each tensor. With `qv`, queries and keys are the two pieces side by side, values first.
-pub(super) struct Shapes {
+pub(crate) struct Shapes {
     pub q: TileShape,
     pub k: TileShape,
     pub v: TileShape,
@@ -63,7 +63,7 @@ pub(super) struct Shapes {
 }
 
 /// The columns of a tile that come from one tensor.
-pub(super) struct Part {
+pub(crate) struct Part {
     pub operand: Operand,
     pub shape: TileShape,
     pub width: u32,
@@ -165,7 +165,7 @@ impl Tiling {
         (tables - self.tables(structure).len()) as i32 * self.block_keys as i32 / 2
     }
 
-    pub(super) fn division(self) -> Division {
+    pub(crate) fn division(self) -> Division {
         Division { units: self.consumers, block_keys: self.block_keys, split: self.split }
     }
 
@@ -175,7 +175,7 @@ impl Tiling {
     }
 
     /// The parts of a tile of queries or keys, given the operands that have the values' and the keys' width.
-    pub(super) fn parts(self, structure: &Structure, tile: TileShape, [latent, plain]: [Operand; 2]) -> Vec<Part> {
+    pub(crate) fn parts(self, structure: &Structure, tile: TileShape, [latent, plain]: [Operand; 2]) -> Vec<Part> {
         let part = |operand, width, offset| Part {
             operand,
             shape: TileShape::holding(tile.rows, width, self.swizzle),
@@ -187,7 +187,7 @@ impl Tiling {
         latent.into_iter().chain([part(plain, structure.qk_width, offset)]).collect()
     }
 
-    pub(super) fn shapes(self, structure: &Structure) -> Shapes {
+    pub(crate) fn shapes(self, structure: &Structure) -> Shapes {
         let shape = |rows, width| TileShape::holding(rows, width, self.swizzle);
         let depth = self.key_column(structure) + structure.qk_width;
         Shapes {

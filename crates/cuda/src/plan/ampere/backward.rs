@@ -1,0 +1,60 @@
+//! Plans a backward pass.
+
+use rapt_core::{Operand, Problem};
+use rapt_ptx::device::Properties;
+
+use crate::Swizzle;
+use crate::kernels::ampere::backward::Layout;
+use crate::kernels::hopper::best_swizzle;
+use crate::kernels::{Kind, Structure, ledger};
+use crate::plan::backward::most_key_tiles;
+use crate::plan::grid::{Grid, long_sequence};
+
+/// Seats, blocks of keys and stages, best first. More keys add less to dQ in memory, and read less for each product.
+const SHAPES: [[u32; 3]; 8] = [[4, 2, 2], [4, 2, 1], [4, 1, 2], [4, 1, 1], [2, 2, 2], [2, 2, 1], [2, 1, 2], [2, 1, 1]];
+
+/// The best layout that fits the device, if any does.
+pub fn layout(structure: &Structure, device: &Properties) -> Option<Layout> {
+    // An expression's loads and slopes take as many registers again as the scores.
+    let has_room = |key_blocks: u32| {
+        !structure.modifies_scores() || key_blocks * structure.qk_width.max(structure.v_width) <= 128 || key_blocks == 1
+    };
+    let layouts = SHAPES.into_iter().flat_map(|[seats, key_blocks, stages]| {
+        [best_swizzle(structure), Swizzle::B64].map(|swizzle| Layout {
+            seats,
+            key_blocks,
+            stages,
+            residents: 1,
+            swizzle,
+        })
+    });
+    layouts.into_iter().find(|layout| has_room(layout.key_blocks) && layout.fits(structure, device))
+}
+
+/// The sweep, if any gradient needs it, and the kernel that rounds dQ.
+pub fn attention(problem: &Problem, structure: &Structure, layout: Layout, device: &Properties) -> Vec<(Kind, Grid)> {
+    let places = device.multiprocessors * layout.residents;
+    let ctas = most_key_tiles(problem, layout.keys() as usize).min(places.into()) as u32;
+    // Causal tiles average half the steps, so it takes twice as many to fill the time of the longest.
+    let round = (1 + u32::from(problem.visibility.causal)) * ctas;
+    let grid = Grid {
+        ctas,
+        long_sequence: long_sequence(problem),
+        interleaved_tiles: (round as usize / problem.group().max(1)) as i32,
+        needs_counter: true,
+        ..Grid::default()
+    };
+    let is_needed = structure.wants_score_gradients() || structure.has(Operand::DV);
+    let sweep = is_needed.then(|| (Kind::AmpereBackward(structure.clone(), layout), grid));
+    let units = Grid { ctas: units(problem) as u32, ..Grid::default() };
+    sweep.into_iter().chain(structure.has(Operand::DQ).then(|| (Kind::Round(structure.clone()), units))).collect()
+}
+
+/// The size of each of the ledger's entries, and their number.
+pub fn ledger(problem: &Problem) -> [usize; 2] {
+    [ledger::entry_bytes(problem, problem.has(Operand::DQ)), units(problem)]
+}
+
+fn units(problem: &Problem) -> usize {
+    ledger::slabs(problem) * problem.heads()
+}
