@@ -37,7 +37,7 @@ impl Architecture {
     /// A typical card, for planning without one.
     pub fn typical(self) -> Properties {
         let Self { capability, shared_bytes, card: (name, multiprocessors, l2) } = self;
-        let clusters = if self == Self::SM_90 { [66, 30, 15, 7] } else { [0; _] };
+        let clusters = if self == Self::SM_90 { [66, 39, 30, 17, 15, 7] } else { [0; _] };
         Properties { name: name.into(), capability, multiprocessors, shared_bytes, l2_bytes: l2 << 20, clusters }
     }
 

@@ -13,6 +13,7 @@ mod serving;
 
 pub use architecture::{Architecture, Family};
 pub use gpu::Gpu;
+pub use kernels::decode::{Decoding, Sharing};
 pub use kernels::hopper::forward::Tiling;
 pub use kernels::schedule::Split;
 pub use plan::{estimate, ptx, ptx_on, tilings, tilings_on};

@@ -10,7 +10,7 @@ use rapt_ptx::device::{Argument, Kept, Launch, Stream};
 use crate::gpu::{Compiled, device_error};
 use crate::kernels::Call;
 use crate::plan::Plan;
-use crate::{Gpu, Tiling};
+use crate::{Decoding, Gpu, Tiling};
 
 /// A problem, planned and compiled. `Display` says in one line what was chosen.
 pub struct Prepared {
@@ -41,6 +41,11 @@ impl Prepared {
     /// Like [`Prepared::new`], overruling the cost model; for tuning and tests.
     pub fn with_tiling(gpu: &Gpu, problem: &Problem, tiling: Tiling) -> Result<Self> {
         Self::compile(gpu, Plan::new(problem, gpu.device().properties(), Some(tiling))?)
+    }
+
+    /// Likewise, for the decoding kernel.
+    pub fn with_decoding(gpu: &Gpu, problem: &Problem, decoding: Decoding) -> Result<Self> {
+        Self::compile(gpu, Plan::decoding(problem, gpu.device().properties(), decoding)?)
     }
 
     fn compile(gpu: &Gpu, plan: Plan) -> Result<Self> {

@@ -11,7 +11,7 @@ use crate::ir::Kernel;
 pub struct DeviceError(pub String);
 
 /// The numbers of CTAs that a cluster may have.
-pub const CLUSTER_SIZES: [u32; 4] = [2, 4, 8, 16];
+pub const CLUSTER_SIZES: [u32; 6] = [2, 3, 4, 6, 8, 16];
 
 /// What a planner needs to know about a device.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -57,6 +57,13 @@ impl Plan {
         Ok(Self::with_kernel(&self.device, self.problem.clone(), &self.specs, kernel))
     }
 
+    /// Likewise, for the decoding kernel.
+    pub fn with_decoding(&self, decoding: rapt_cuda::Decoding) -> Result<Self> {
+        let gpu = self.device.gpu().ok_or_else(|| crate::Error::Unsupported("only a GPU has decodings".into()))?;
+        let kernel = Kernel::Gpu(Box::new(rapt_cuda::Prepared::with_decoding(gpu, &self.problem, decoding)?));
+        Ok(Self::with_kernel(&self.device, self.problem.clone(), &self.specs, kernel))
+    }
+
     /// Where the plan runs.
     pub fn device(&self) -> &Device {
         &self.device

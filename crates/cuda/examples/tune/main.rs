@@ -64,7 +64,7 @@ fn main() -> Result<()> {
 fn prepare(gpu: &Gpu, cases: &[Case]) -> Result<Vec<(Problem, Vec<Prepared>)>> {
     let prepare = |case: &Case| {
         let problem = case.problem()?;
-        let plans = case.tilings.iter().map(|(_, tiling)| Prepared::with_tiling(gpu, &problem, *tiling));
+        let plans = case.tilings.iter().map(|(_, choice)| choice.prepare(gpu, &problem));
         let plans = plans.collect::<std::result::Result<_, _>>()?;
         Ok((problem, plans))
     };
@@ -78,6 +78,7 @@ fn relative_error(found: &[f64], expected: &[f64]) -> f64 {
 
 fn time(cases: &[Case], race: impl Fn(&Clock, &[Prepared], &Addresses, u64) -> Result<Vec<f32>>) -> Result<()> {
     let (gpu, clock) = (&Gpu::open(0)?, Clock::new()?);
+    eprintln!("{:?}", gpu.device().properties());
     for cases in cases.chunk_by(|a, b| a.dtype == b.dtype) {
         let (problems, plans): (Vec<_>, Vec<_>) = prepare(gpu, cases)?.into_iter().unzip();
         let tensors = Tensors::random(gpu, cases[0].dtype, &problems)?;
@@ -114,8 +115,8 @@ fn check(gpu: &Gpu, cases: &[Case]) -> Result<()> {
 fn estimate(cases: &[Case]) -> Result<()> {
     for case in cases {
         print!("{} :", case.name);
-        for (name, tiling) in &case.tilings {
-            print!(" {name}={:.0}", rapt_cuda::estimate(&case.problem()?, *tiling)?);
+        for (name, tiling) in case.tilings.iter().filter_map(|(name, choice)| Some((name, choice.tiling()?))) {
+            print!(" {name}={:.0}", rapt_cuda::estimate(&case.problem()?, tiling)?);
         }
         println!();
     }
@@ -124,8 +125,8 @@ fn estimate(cases: &[Case]) -> Result<()> {
 
 fn write_ptx(folder: &str, cases: &[Case]) -> Result<()> {
     for case in cases {
-        for (name, tiling) in &case.tilings {
-            match rapt_cuda::ptx(&case.problem()?, Some(*tiling)) {
+        for (name, choice) in &case.tilings {
+            match rapt_cuda::ptx(&case.problem()?, choice.tiling()) {
                 Ok(kernels) => kernels.iter().enumerate().try_for_each(|(index, text)| {
                     std::fs::write(format!("{folder}/{}-{name}-{index}.ptx", case.structure()), text)
                 })?,

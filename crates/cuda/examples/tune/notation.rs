@@ -3,9 +3,11 @@
 //! A tiling is letters with numbers: `c` consumers, `n` keys in a block, `w` keys in a narrow block, `s` stages, `q`
 //! query slots, `b` table stages, `p` staged panels, `z` swizzle bytes, `r` residents, `h` most packing, and `k` CTAs in a cluster or
 //! `g` rounds of pieces in the workspace; and the flags `t` (turns), `o` (overlap) and `e` (eager).
+//!
+//! A decoding is `d` warps, `n` keys, `r` residents, and `k` CTAs in a cluster or `g` runs. `!` is the planner's choice.
 
 use rapt_core::{DType, Layout, Operand, Operands, Options, Problem, TensorSpec};
-use rapt_cuda::{Split, Swizzle, Tiling};
+use rapt_cuda::{Decoding, Gpu, Prepared, Sharing, Split, Swizzle, Tiling};
 
 use crate::{Result, functions};
 
@@ -20,7 +22,29 @@ pub struct Case {
     heads: [usize; 2],
     width: usize,
     extras: Vec<String>,
-    pub tilings: Vec<(String, Tiling)>,
+    pub tilings: Vec<(String, Choice)>,
+}
+
+/// How a problem is to run.
+#[derive(Clone, Copy)]
+pub enum Choice {
+    Planned,
+    Tiled(Tiling),
+    Decoded(Decoding),
+}
+
+impl Choice {
+    pub fn prepare(self, gpu: &Gpu, problem: &Problem) -> rapt_core::Result<Prepared> {
+        match self {
+            Self::Planned => Prepared::new(gpu, problem),
+            Self::Tiled(tiling) => Prepared::with_tiling(gpu, problem, tiling),
+            Self::Decoded(decoding) => Prepared::with_decoding(gpu, problem, decoding),
+        }
+    }
+
+    pub fn tiling(self) -> Option<Tiling> {
+        if let Self::Tiled(tiling) = self { Some(tiling) } else { None }
+    }
 }
 
 impl Case {
@@ -47,8 +71,13 @@ impl Case {
             case.lengths[1..].iter_mut().for_each(|[_, keys]| *keys = random.usize(*keys / 4..=*keys));
         }
         for word in tilings.split_whitespace() {
+            if word == "!" || word.starts_with('d') {
+                let choice = if word == "!" { Choice::Planned } else { Choice::Decoded(decoding(word)?) };
+                case.tilings.push((word.into(), choice));
+                continue;
+            }
             let found = if word == "*" { rapt_cuda::tilings(&case.problem()?)? } else { vec![tiling(word)?] };
-            case.tilings.extend(found.into_iter().map(|tiling| (spell(tiling), tiling)));
+            case.tilings.extend(found.into_iter().map(|tiling| (spell(tiling), Choice::Tiled(tiling))));
         }
         Ok(case)
     }
@@ -197,11 +226,20 @@ fn sequences(text: &str) -> Result<Vec<[usize; 2]>> {
     Ok(sequences)
 }
 
+/// The number after a letter.
+fn number(word: &str, letter: char, default: u32) -> Result<u32> {
+    let digits = word.split_once(letter).map(|(_, rest)| rest.split(char::is_alphabetic).next().unwrap_or_default());
+    Ok(digits.map_or(Ok(default), str::parse)?)
+}
+
+fn decoding(word: &str) -> Result<Decoding> {
+    let number = |letter, default| number(word, letter, default);
+    let sharing = if word.contains('g') { Sharing::Runs(number('g', 1)?) } else { Sharing::Cluster(number('k', 1)?) };
+    Ok(Decoding { warps: number('d', 8)?, block_keys: number('n', 16)?, residents: number('r', 1)?, sharing })
+}
+
 fn tiling(word: &str) -> Result<Tiling> {
-    let number = |letter: char, default: u32| match word.split_once(letter) {
-        Some((_, rest)) => rest.split(char::is_alphabetic).next().unwrap_or_default().parse(),
-        None => Ok(default),
-    };
+    let number = |letter, default| number(word, letter, default);
     Ok(Tiling {
         consumers: number('c', 2)?,
         block_keys: number('n', 128)?,

@@ -12,12 +12,21 @@ use super::{Call, Structure};
 pub const THREADS: u32 = 256;
 pub const RESIDENTS: u32 = 4;
 /// Partials that a thread has in flight.
-const BATCH: i32 = 4;
+const BATCH: i32 = 5;
 /// The most lanes that share a vector. With more, a load would use half of its sector.
 const MOST_LANES: i32 = 16;
 
 /// A *job* is one share of an entry. The jobs of all the pieces of a unit divide its vectors among them.
 pub fn generate(structure: &Structure, units: u32) -> Program<Call> {
+    generate_with(structure, units, 0)
+}
+
+/// Likewise where each CTA has two entries, of which a tile's first piece takes the second and its others the first.
+pub fn generate_for_runs(structure: &Structure) -> Program<Call> {
+    generate_with(structure, 2, 1)
+}
+
+fn generate_with(structure: &Structure, units: u32, first_shift: i32) -> Program<Call> {
     record("rapt_combine", THREADS, RESIDENTS, |parameters, _| {
         let combiner = Combiner {
             partials: Partials::declare(parameters, structure.v_width, units),
@@ -25,6 +34,7 @@ pub fn generate(structure: &Structure, units: u32) -> Program<Call> {
             scale: remaining_scale(parameters, structure),
             shares: parameters.divisor(|call| call.grid(0).pieces.shares as i32),
             keeps_order: structure.batch_invariant,
+            first_shift,
         };
         admit_later_grids();
         await_earlier_grids();
@@ -47,18 +57,21 @@ struct Combiner {
     shares: Divisor,
     /// Whether pieces must be added one by one, from the first.
     keeps_order: bool,
+    /// How many entries past its regular place a first piece lies.
+    first_shift: i32,
 }
 
 impl Combiner {
     fn combine(&self, unit: Unit, entry: I32, share: I32) {
         let (pieces, vectors) = (unit.pieces(), Divisor::constant(self.partials.layout.vectors));
-        let first_entry = entry - unit.piece() * self.partials.units;
+        let first_entry = entry - self.place(unit.piece());
         // Many pieces are dealt to several neighbouring lanes.
         let doublings = if self.keeps_order { 0 } else { MOST_LANES.ilog2() };
         let spread = (0..doublings).fold(var(0), |bits, bit| bits + pieces.gt(BATCH << bit).select(1, 0));
         let lanes = var(1) << spread;
         let (items, own_piece) = (unit.rows() * vectors.value, lane() & (lanes - 1));
-        let thread = (unit.piece() * self.shares.value + share) * THREADS as i32 + thread_index();
+        // Neighbouring warps lie in different jobs, so that a few rows of many pieces are read by many multiprocessors.
+        let thread = ((warp_index() * pieces + unit.piece()) * self.shares.value + share) * WARP as i32 + lane();
         repeat(|exit| {
             let item = thread >> spread;
             exit.when(!item.lt(items).any_in_warp());
@@ -67,21 +80,19 @@ impl Combiner {
             let piece = var(own_piece);
             repeat(|exit| {
                 let batch = (0..BATCH).map(|step| self.load(first_entry, piece + lanes * step, pieces, row, vector));
-                for (mass, values) in batch.collect::<Vec<_>>() {
-                    let add = fold.take(mass);
-                    sums.into_iter().zip(values).for_each(|(sum, value)| sum.set(add(sum, value)));
+                let batch: Vec<_> = batch.collect();
+                if self.keeps_order {
+                    for (mass, values) in batch {
+                        let add = fold.take(mass);
+                        sums.into_iter().zip(values).for_each(|(sum, value)| sum.set(add(sum, value)));
+                    }
+                } else {
+                    fold.add_in_lanes(lanes, &batch, sums);
                 }
                 piece.set(piece + lanes * BATCH);
                 exit.when((piece - own_piece).ge(pieces));
             });
-            for distance in (0..doublings).map(|bit| 1 << bit) {
-                when(lanes.gt(distance), || {
-                    let theirs = |value: F32| value.in_lane(lane() ^ distance);
-                    let factor = fold.raise(theirs(fold.reference));
-                    fold.total.set(fold.total + theirs(fold.total));
-                    sums.into_iter().for_each(|sum| sum.set(sum * factor + theirs(sum * factor)));
-                });
-            }
+            (!self.keeps_order).then(|| fold.join_lanes(lanes, sums));
             when(item.lt(items) & own_piece.eq(0), || {
                 fold.write(&self.results, self.results.row(unit, row), &[(vector, sums)]);
             });
@@ -90,10 +101,14 @@ impl Combiner {
         });
     }
 
+    fn place(&self, piece: I32) -> I32 {
+        piece.eq(0).select(self.first_shift, piece * self.partials.units)
+    }
+
     /// A piece's mass and vector. Past the last piece, the mass is that of no keys.
     fn load(&self, first_entry: I32, piece: I32, pieces: I32, row: I32, vector: I32) -> ([F32; 2], [F32; 4]) {
         let (mass, values) = ([(); 2].map(|()| var(f32::NEG_INFINITY)), [(); 4].map(|()| var(0.0)));
-        let partial = self.partials.row(first_entry + piece * self.partials.units, row);
+        let partial = self.partials.row(first_entry + self.place(piece), row);
         let [mass_at, values_at] =
             [var(self.partials.layout.mass_offset()), vector * VECTOR_BYTES].map(|offset| partial.plus(offset.widen()));
         when(piece.lt(pieces), || {

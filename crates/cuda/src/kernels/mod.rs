@@ -4,6 +4,7 @@ pub mod addressing;
 pub mod ampere;
 mod clear;
 pub mod combine;
+pub mod decode;
 pub mod deep;
 mod delivery;
 mod dropout;
@@ -50,6 +51,9 @@ pub enum Kind {
     Forward(Structure, forward::Tiling),
     /// Adds up the partials of a forward kernel whose tiles have this many units.
     Combine(Structure, u32),
+    Decode(Structure, decode::Decoding),
+    /// Adds up the partials of a decoding kernel's runs.
+    CombineRuns(Structure),
     /// Makes the map of a mask's blocks.
     Survey(Structure, Masking),
     /// Zeroes the gradients of slots in no sequence.
@@ -78,6 +82,8 @@ impl Kind {
             Self::Repack(copy) => repack::generate(*copy),
             Self::Forward(structure, tiling) => forward::generate(structure, *tiling),
             Self::Combine(structure, units) => combine::generate(structure, *units),
+            Self::Decode(structure, decoding) => decode::generate(structure, *decoding),
+            Self::CombineRuns(structure) => combine::generate_for_runs(structure),
             Self::Survey(structure, masking) => sparsity::survey::generate(structure, *masking),
             Self::Zero(structure) => zero::generate(structure),
             Self::Summary(structure) => ledger::generate(structure),

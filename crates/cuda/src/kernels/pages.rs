@@ -33,8 +33,8 @@ pub struct PageTable {
 /// Where the table says that a key is. The entry is still on its way, and unchecked.
 #[derive(Clone, Copy)]
 pub struct Listing {
-    page: I32,
-    row: I32,
+    pub page: I32,
+    pub row: I32,
 }
 
 /// Where a key is. A key that is past the end or on a bad page has some place inside the tensor.

@@ -74,6 +74,36 @@ impl Fold {
         Self { scale, reference: var(f32::NEG_INFINITY), total: var(0.0) }
     }
 
+    /// The sum of these masses, and the weight of each one's values.
+    pub fn of(scale: Scale, masses: &[Mass]) -> (Self, Vec<F32>) {
+        let fold = Self::empty(scale);
+        masses.iter().for_each(|mass| fold.reference.set(fold.reference.max(mass[0])));
+        (fold, masses.iter().map(|&mass| fold.add(mass)).collect())
+    }
+
+    /// Adds some partials' masses, and one vector of each to `sums`. A run of `lanes`, a power of two up to 16, shares the row,
+    /// and they end with [`Fold::join_lanes`].
+    pub fn add_in_lanes(self, lanes: I32, partials: &[(Mass, [F32; 4])], sums: [F32; 4]) {
+        let reference = partials.iter().fold(var(f32::NEG_INFINITY), |most, (mass, _)| most.max(mass[0]));
+        across(lanes, &[reference], F32::max);
+        let factor = self.raise(reference);
+        sums.into_iter().for_each(|sum| sum.set(sum * factor));
+        for &(mass, values) in partials {
+            let weight = self.add(mass);
+            sums.into_iter().zip(values).for_each(|(sum, value)| sum.set(value.mul_add(weight, sum)));
+        }
+    }
+
+    pub fn join_lanes(self, lanes: I32, [a, b, c, d]: [F32; 4]) {
+        across(lanes, &[self.total, a, b, c, d], |a, b| a + b);
+    }
+
+    /// The sum as a partial in its turn: its mass, and one of its vectors.
+    pub fn partial(self, sums: [F32; 4]) -> (Mass, [F32; 4]) {
+        let factor = self.total.eq(0.0).select(0.0, self.total.recip());
+        ([self.reference, (self.total * WEIGHT_UNIT.recip()).log2() * LN_2], sums.map(|sum| sum * factor))
+    }
+
     /// Makes `reference` the fold's if it is larger, and returns what that multiplies earlier weights by.
     pub fn raise(self, reference: F32) -> F32 {
         let old = var(self.reference);
@@ -121,6 +151,22 @@ impl Fold {
 
     fn distance(self, reference: F32) -> F32 {
         reference - self.finite_reference()
+    }
+}
+
+pub fn weighted_sum(vectors: impl IntoIterator<Item = [F32; 4]>, weights: impl IntoIterator<Item = F32>) -> [F32; 4] {
+    let terms = vectors.into_iter().zip(weights);
+    terms.fold([var(0.0); 4], |sums, (values, weight)| {
+        [0, 1, 2, 3].map(|index| values[index].mul_add(weight, sums[index]))
+    })
+}
+
+/// Combines each of `values` over a run of `lanes`.
+fn across(lanes: I32, values: &[F32], combine: impl Fn(F32, F32) -> F32) {
+    for distance in [1, 2, 4, 8] {
+        when(lanes.gt(distance), || {
+            values.iter().for_each(|&own| own.set(combine(own, own.in_lane(lane() ^ distance))))
+        });
     }
 }
 

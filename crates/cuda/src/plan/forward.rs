@@ -1,6 +1,6 @@
 //! Choosing a forward pass's tiling, and saying why.
 
-use std::fmt::Write;
+use std::fmt::Display;
 
 use rapt_core::{Problem, Storage};
 use rapt_ptx::device::{CLUSTER_SIZES, Properties};
@@ -91,10 +91,14 @@ pub fn explain(problem: &Problem, structure: &Structure, chosen: Tiling, grid: &
         (structure.batch_invariant, format!("For batch invariance, keys are summed in segments of {SEGMENT_KEYS}.")),
     ];
     let mut text: String = notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note + "\n").collect();
-    text += "Estimated times:";
-    for (tiling, clocks) in ranked(problem, structure, device) {
-        let mark = if tiling == chosen { '*' } else { ' ' };
-        _ = write!(text, "\n{mark} {:9.1} µs  {tiling}", clocks / CLOCKS_PER_MICROSECOND);
-    }
+    text += &estimates(ranked(problem, structure, device), chosen);
     text
+}
+
+/// What a plan was `chosen` among, a line for each.
+pub fn estimates<T: Display + PartialEq>(ranked: Vec<(T, f64)>, chosen: T) -> String {
+    ranked.into_iter().fold("Estimated times:".into(), |text, (choice, clocks)| {
+        let mark = if choice == chosen { '*' } else { ' ' };
+        format!("{text}\n{mark} {:9.1} µs  {choice}", clocks / CLOCKS_PER_MICROSECOND)
+    })
 }

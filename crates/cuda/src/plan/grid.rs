@@ -34,8 +34,9 @@ pub struct Grid {
     pub skew: Skew,
     /// Whether CTAs draw tiles from a counter.
     pub needs_counter: bool,
-    /// The binary logarithm of the CTAs in a cluster, and of the heads that a unit may hold.
-    pub clustering: u32,
+    /// The CTAs in a cluster, beside the first.
+    pub partners: u32,
+    /// The binary logarithm of the heads that a unit may hold.
     pub packing: u32,
     /// Whether most keys are read by one tile only.
     pub streams_keys: bool,
@@ -176,7 +177,7 @@ impl Grid {
                 workers
             }
             Split::Cluster(size) => {
-                grid.clustering = size.ilog2();
+                grid.partners = size - 1;
                 most_tiles * size as usize
             }
             Split::Workspace(rounds) => {
@@ -205,7 +206,7 @@ impl Grid {
 
     /// The CTAs in a cluster.
     pub fn cluster(&self) -> u32 {
-        1 << self.clustering
+        1 + self.partners
     }
 }
 

@@ -5,6 +5,7 @@ mod backward;
 mod batches;
 mod classes;
 mod cost;
+mod decode;
 mod deep;
 mod forward;
 mod grid;
@@ -23,7 +24,7 @@ pub use grid::Grid;
 use crate::kernels::ampere::forward::Layout;
 use crate::kernels::repack::{self, Repack};
 use crate::kernels::{Kind, Structure, sparsity};
-use crate::{Architecture, Family, Tiling};
+use crate::{Architecture, Decoding, Family, Tiling};
 use workspace::Workspace;
 
 /// The widest keys and values.
@@ -36,6 +37,8 @@ pub struct Plan {
     family: Family,
     /// Forward's tiling.
     tiling: Option<Tiling>,
+    /// What takes its place if the decoding kernel runs.
+    decoding: Option<Decoding>,
     /// Forward's kernels, or backward's sweeps.
     pub attention: Vec<(Kind, Grid)>,
     pub workspace: Workspace,
@@ -48,6 +51,9 @@ impl Plan {
         let (structure, family) = (structure(problem, device)?, Family::of(device)?);
         if deep::suits(problem) && forced.is_none() {
             return deep::plan(problem, structure, device);
+        }
+        if let (None, Some(&(decoding, _))) = (forced, decode::ranked(problem, &structure, device).first()) {
+            return Self::decoding(problem, device, decoding);
         }
         let fits = |tiling: Tiling| match family {
             Family::Hopper => tiling.fits(&structure),
@@ -92,10 +98,23 @@ impl Plan {
             structure,
             family,
             tiling,
+            decoding: None,
             attention,
             workspace,
             multiprocessors: device.multiprocessors,
         })
+    }
+
+    /// Plans `problem` for the decoding kernel.
+    pub fn decoding(problem: &Problem, device: &Properties, decoding: Decoding) -> Result<Self> {
+        let structure = structure(problem, device)?;
+        if !decode::fits(decoding, problem, &structure, device) {
+            return Err(Error::Unsupported(format!("{decoding:?} does not fit this problem")));
+        }
+        let attention = decode::attention(problem, &structure, decoding);
+        let workspace = Workspace::new(problem, &structure, false, [attention[0].1.pieces.bytes, 1])?;
+        let (problem, multiprocessors) = (problem.clone(), device.multiprocessors);
+        Ok(Self { problem, structure, family: Family::of(device)?, tiling: None, decoding: Some(decoding), attention, workspace, multiprocessors })
     }
 
     /// The kernels to run, in order, each with its number of CTAs.
@@ -130,7 +149,7 @@ impl Plan {
 
     /// The CTAs in each of a kernel's clusters.
     pub fn cluster(&self, kind: &Kind) -> u32 {
-        if let Kind::Forward(..) = kind { self.attention[0].1.cluster() } else { 1 }
+        if let Kind::Forward(..) | Kind::Decode(..) = kind { self.attention[0].1.cluster() } else { 1 }
     }
 
     /// What was chosen and why, in several lines.
@@ -139,6 +158,7 @@ impl Plan {
         let reasons = self
             .tiling
             .map(|tiling| forward::explain(&self.problem, &self.structure, tiling, &self.attention[0].1, device));
+        let reasons = reasons.or_else(|| Some(decode::explain(&self.problem, &self.structure, self.decoding?, device)));
         let lines = [self.to_string(), format!("Launches: {launches}. Workspace: {bytes} bytes.")];
         lines.into_iter().chain(reasons).collect::<Vec<_>>().join("\n")
     }
@@ -175,9 +195,10 @@ impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{:?}", self.family)?;
         self.tiling.iter().try_for_each(|tiling| write!(f, ", {tiling}"))?;
+        self.decoding.iter().try_for_each(|decoding| write!(f, ", {decoding}"))?;
         for (kind, grid) in &self.attention {
             match kind {
-                Kind::Combine(..) | Kind::Round(_) => continue,
+                Kind::Combine(..) | Kind::CombineRuns(_) | Kind::Round(_) => continue,
                 Kind::AmpereBackward(_, layout) => write!(f, ", {layout}")?,
                 Kind::Backward(_, sweep, _) => write!(f, ", {sweep}")?,
                 Kind::Deep(_, sweep, _) => write!(f, ", {sweep}")?,

@@ -7,6 +7,7 @@ mod append;
 mod buffer;
 mod case;
 mod data;
+mod decoding;
 mod deep;
 mod faults;
 mod inference;
@@ -150,6 +151,9 @@ mod simulator {
     suite!(#[cfg(test)] Simulator:
         random::every_tile_class,
         variants::variants_without_kernels_are_refused,
+        decoding::decoding_shares_keys_in_every_way,
+        decoding::decoding_survives_hard_scores,
+        decoding::a_decoded_sequence_is_faulty_as_a_whole,
         splits::packed_heads_of_any_group,
         splits::keys_split_in_every_way,
         splits::hard_scores_survive_splitting,
@@ -192,6 +196,9 @@ mod gpu {
     );
     suite!(#[ignore = "needs an H100"] Gpu:
         random::every_tile_class,
+        decoding::decoding_shares_keys_in_every_way,
+        decoding::decoding_survives_hard_scores,
+        decoding::a_decoded_sequence_is_faulty_as_a_whole,
         splits::packed_heads_of_any_group,
         splits::keys_split_in_every_way,
         splits::hard_scores_survive_splitting,

@@ -155,7 +155,7 @@ pub fn sizes_share_a_few_kernels(target: Target) {
         }
     }
     let compiled = gpu.compiled_kernels() - before;
-    assert!((1..=15).contains(&compiled), "{compiled} kernels were compiled");
+    assert!((1..=20).contains(&compiled), "{compiled} kernels were compiled");
 }
 
 pub fn seeded(family: u64, n: usize) -> Rng {

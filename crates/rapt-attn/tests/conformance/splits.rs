@@ -54,7 +54,7 @@ pub fn keys_split_in_every_way(target: Target) {
         Case::of(Side::packed(&[1, 100, 0, 3]), Side::paged(&[1200, 300, 50, 0], 16, true)).heads(2, 1).causal(),
         Case::of(Side::padded(&[70, 5], 2), Side::dense(2, 400)).heads(1, 1).widths(72, 72).causal(),
     ];
-    let splits = [2, 4, 8, 16].map(Split::Cluster).into_iter().chain([1, 8].map(Split::Workspace));
+    let splits = [2, 3, 4, 6, 8, 16].map(Split::Cluster).into_iter().chain([1, 8].map(Split::Workspace));
     verify(target, cases, &splits.collect::<Vec<_>>(), if target == Target::Gpu { 1 } else { 3 });
 }
 
@@ -133,16 +133,21 @@ pub fn a_split_sequence_is_faulty_as_a_whole(target: Target) {
     target.each([case], |trial| {
         for tiling in tilings(trial, &[Split::Cluster(4), Split::Workspace(8)]) {
             trial.retile(tiling);
-            trial.data.input(Operand::PageTable).set([0, 0, 0, 40], -1.0);
-            trial.data.input(Operand::SequsedK).set([0, 0, 0, 1], 1e6);
-            let (plan, data) = trial.plan().unwrap();
-            let tensors = data.tensors();
-            // SAFETY: the plan was made for these tensors, which outlive the staging.
-            let mut staged = unsafe { plan.stage_raw(&tensors.addresses()) }.unwrap();
-            staged.run().and_then(|()| staged.finish()).unwrap();
-            for output in trial.data.outputs() {
-                assert!(output.indices().all(|index| output.get(index).is_nan() == (index[0] < 2)), "with {tiling:?}");
-            }
+            assert_two_faults_spoil_their_sequences(trial);
         }
     });
+}
+
+/// Gives the first sequence a bad page, and the second a bad length.
+pub fn assert_two_faults_spoil_their_sequences(trial: &mut Trial) {
+    trial.data.input(Operand::PageTable).set([0, 0, 0, 40], -1.0);
+    trial.data.input(Operand::SequsedK).set([0, 0, 0, 1], 1e6);
+    let (plan, data) = trial.plan().unwrap();
+    let (tensors, plan_text) = (data.tensors(), plan.to_string());
+    // SAFETY: the plan was made for these tensors, which outlive the staging.
+    let mut staged = unsafe { plan.stage_raw(&tensors.addresses()) }.unwrap();
+    staged.run().and_then(|()| staged.finish()).unwrap();
+    for output in trial.data.outputs() {
+        assert!(output.indices().all(|index| output.get(index).is_nan() == (index[0] < 2)), "with {plan_text}");
+    }
 }

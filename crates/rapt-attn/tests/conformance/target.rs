@@ -188,9 +188,13 @@ impl Trial {
 
     /// Goes on with this tiling, and fresh data.
     pub fn retile(&mut self, tiling: rapt_cuda::Tiling) {
+        self.replan(|plan| plan.with_tiling(tiling));
+    }
+
+    pub fn replan(&mut self, change: impl FnOnce(&Plan) -> rapt_attn::Result<Plan>) {
         let (plan, _) = self.plan().unwrap();
         let _shared = PLANNING.read();
-        (self.plan, self.data) = (Some(plan.with_tiling(tiling).unwrap()), Data::new(&self.case));
+        (self.plan, self.data) = (Some(change(plan).unwrap()), Data::new(&self.case));
     }
 
     /// A score's rounding error follows the size of its terms, even where they cancel.

@@ -75,8 +75,8 @@ enum Order {
 
 enum Splitter {
     Never,
-    /// With the binary logarithm of the cluster's size.
-    Cluster(I32),
+    /// With the cluster's size.
+    Cluster(Divisor),
     Workspace {
         cutter: Cutter,
         partials: Partials,
@@ -138,7 +138,7 @@ impl Scheduler {
             Split::Never => (structure.has_known_tiles(), Splitter::Never),
             Split::Cluster(_) => (
                 structure.queries.storage == Storage::Batched,
-                Splitter::Cluster(parameters.scalar(|call| call.grid(0).clustering as i32)),
+                Splitter::Cluster(parameters.divisor(|call| call.grid(0).cluster() as i32)),
             ),
             Split::Workspace(_) => {
                 let cutter = Cutter::declare(parameters, structure, block_keys);
@@ -204,12 +204,12 @@ impl Scheduler {
             let whole = |tile| announce(tile, Piece::whole());
             let tiles_per_stream = |queries, _| Divisor::constant(self.units).divide_up(self.arrange(queries).units);
             match (&self.order, &self.splitter) {
-                (order, &Splitter::Cluster(shift)) => {
-                    let count = var(1) << shift;
-                    let own = |tile| announce(tile, Piece { index: cta_index() & (count - 1), count, slot: var(0) });
+                (order, &Splitter::Cluster(size)) => {
+                    let (cluster, index) = size.divide(cta_index());
+                    let own = |tile| announce(tile, Piece { index, count: size.value, slot: var(0) });
                     match order {
-                        Order::Dense(order) => order.nth(&self.batch, cta_index() >> shift, own),
-                        Order::Ragged(order) => order.nth(&self.batch, cta_index() >> shift, tiles_per_stream, own),
+                        Order::Dense(order) => order.nth(&self.batch, cluster, own),
+                        Order::Ragged(order) => order.nth(&self.batch, cluster, tiles_per_stream, own),
                     }
                 }
                 (Order::Ragged(order), Splitter::Workspace { cutter, partials, .. }) => {
@@ -249,7 +249,7 @@ impl Scheduler {
         let blocks = Divisor::constant(self.block_keys).divide_up(end - start);
         let (origin, keys) = match self.splitter {
             Splitter::Never => return start..end,
-            Splitter::Cluster(shift) => (start, ((blocks + piece.count - 1) >> shift) * self.block_keys),
+            Splitter::Cluster(size) => (start, size.divide_up(blocks) * self.block_keys),
             Splitter::Workspace { in_segments: true, .. } => {
                 (start & -SEGMENT_KEYS, piece.count.eq(1).select(end, SEGMENT_KEYS))
             }
@@ -367,9 +367,7 @@ fn close_entries(partials: &Partials, first: I32) {
     let entry = first + cta_index() * WARP as i32 + lane();
     repeat(|exit| {
         exit.when(entry.ge(partials.entries));
-        for offset in (0..i64::from(Unit::LONG_BYTES)).step_by(16) {
-            partials.entry(entry).plus(offset).store_all(&[var(0); 4]);
-        }
+        Unit::store_none(partials.entry(entry));
         entry.set(entry + cta_count() * WARP as i32);
     });
     sync_warp();

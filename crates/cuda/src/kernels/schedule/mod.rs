@@ -24,7 +24,7 @@ pub use dense::Pairing;
 pub use forward::{Division, Scheduler, Split};
 pub use lockstep::Lockstep;
 pub use marks::Marks;
-pub use unit::Unit;
+pub use unit::{Fields, Unit};
 pub use walk::Walk;
 
 use super::faults::{Watch, declare_status};
@@ -76,14 +76,14 @@ impl Batch {
     }
 
     /// Waits for whatever may have written the lengths.
-    fn await_lengths(&self) {
+    pub fn await_lengths(&self) {
         if self.checks.is_some() {
             await_earlier_grids();
         }
     }
 
     /// A sequence's queries and keys. In a forward pass, a bad length leaves it no keys, which start at −1.
-    fn spans(&self, sequence: I32) -> (Span<I32>, Span<I32>) {
+    pub fn spans(&self, sequence: I32) -> (Span<I32>, Span<I32>) {
         let Some(checks) = &self.checks else { return (self.queries.span(sequence), self.keys.span(sequence)) };
         let watch = Watch::new();
         let [queries, keys] = [&self.queries, &self.keys].map(|side| side.watched_span(sequence, watch));

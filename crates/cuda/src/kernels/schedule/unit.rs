@@ -42,7 +42,7 @@ enum Words {
 }
 
 /// What a record says; [`Unit`]'s methods explain the fields.
-pub(super) struct Fields {
+pub struct Fields {
     pub sequence: I32,
     pub kv_head: I32,
     pub queries: Span<I32>,
@@ -64,7 +64,7 @@ pub(super) struct Fields {
 
 impl Fields {
     /// The fields in vectors, with their offsets.
-    pub fn vectors(&self, form: Form) -> impl Iterator<Item = (i32, [I32; 4])> + use<> {
+    pub(super) fn vectors(&self, form: Form) -> impl Iterator<Item = (i32, [I32; 4])> + use<> {
         let short = [
             [self.tile_key_end, self.key_end, self.first_row, self.head],
             [self.queries.start, self.queries.len, self.queries.room, self.sequence],
@@ -94,6 +94,24 @@ impl Unit {
     pub fn fetch(record: Global) -> Self {
         let vectors = [0, 16, 32, 48].map(|offset| record.plus(offset).load_all::<i32, 4>());
         Self { words: Words::Registers(std::array::from_fn(|index| vectors[index / 4][index % 4])), form: Self::SAVED }
+    }
+
+    /// The unit that a warp has worked out for itself.
+    pub fn of(fields: &Fields) -> Self {
+        let vectors: Vec<_> = fields.vectors(Self::SAVED).map(|(_, vector)| vector).collect();
+        Self { words: Words::Registers(std::array::from_fn(|index| vectors[index / 4][index % 4])), form: Self::SAVED }
+    }
+
+    /// Writes a long record for [`Unit::fetch`].
+    pub fn store(self, record: Global) {
+        for first in (0..16).step_by(4) {
+            record.plus(4 * first as i64).store_all(&[0, 1, 2, 3].map(|index| self.word(first + index)));
+        }
+    }
+
+    /// Writes a long record of no pieces.
+    pub fn store_none(record: Global) {
+        (0..i64::from(Self::LONG_BYTES)).step_by(16).for_each(|offset| record.plus(offset).store_all(&[var(0); 4]));
     }
 
     /// The first key of the first block that the tile has in its piece.

@@ -43,7 +43,9 @@ impl Output {
                 .then(|| (Tiles::declare(parameters, Operand::Out, shape), shared.reserve(warps * shape.bytes()))),
             meeting: match tiling.split {
                 Split::Never => None,
-                Split::Cluster(_) => Some(Meeting::Cluster(Exchange::declare(shared, structure, tiling, rings, scale))),
+                Split::Cluster(_) => {
+                    Some(Meeting::Cluster(Exchange::declare(parameters, shared, structure, tiling, rings, scale)))
+                }
                 Split::Workspace(_) => {
                     Some(Meeting::Workspace(Partials::declare(parameters, structure.v_width, tiling.consumers)))
                 }

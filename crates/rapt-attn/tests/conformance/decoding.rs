@@ -1,0 +1,62 @@
+//! The GPU's kernel for streams of at most 16 rows.
+
+use rapt_attn::{DType, Operand, Options};
+use rapt_cuda::{Decoding, Sharing};
+
+use crate::buffer::Arrangement;
+use crate::case::{Case, EXTREME, PEAKED, Side, Table};
+use crate::modifiers::{Modifiers, ScoreMod};
+use crate::splits::assert_two_faults_spoil_their_sequences;
+use crate::target::{Target, Trial};
+
+/// Runs `test` with each of these ways to share keys. Classes take turns.
+fn each_sharing(trial: &mut Trial, sharings: &[Sharing], test: impl Fn(&mut Trial)) {
+    for (turn, &sharing) in (trial.case.seed as usize..).zip(sharings) {
+        let (warps, block_keys) = [(4, 32), (4, 16), (8, 16)][turn % 3];
+        trial.replan(|plan| plan.with_decoding(Decoding { warps, block_keys, residents: 1, sharing }));
+        test(trial);
+    }
+}
+
+pub fn decoding_shares_keys_in_every_way(target: Target) {
+    let uneven = Case::of(Side::dense(4, 1), Side::padded(&[900, 0, 3, 129], 0)).heads(6, 2);
+    let many: Vec<_> = (0..70).map(|sequence| sequence * 37 % 90).collect();
+    let modifiers =
+        Modifiers { sinks: true, slopes: Some(true), score_mod: Some(ScoreMod::Relative), ..Modifiers::default() };
+    let cases = [
+        uneven.clone().widths(128, 128),
+        Case { float32_out: true, arrangements: [Arrangement::Offset(1); 4], ..uneven.clone().widths(36, 21) },
+        Case { bias: Some(Table::full(DType::F32)), amplitude: PEAKED, ..uneven.clone() },
+        Case { modifiers, options: Options { window: (Some(333), None), ..Options::default() }, ..uneven },
+        Case { amplitude: EXTREME, ..Case::dense(1, 1, 2700).heads(16, 1).widths(16, 16) },
+        Case::of(Side::padded(&[4, 0, 2], 0), Side::paged(&[700, 50, 1], 5, true)).heads(4, 1).causal(),
+        Case::of(Side::dense(70, 2), Side::paged(&many, 16, false)).heads(1, 1).widths(16, 16).causal(),
+    ];
+    let sharings = [[1, 2, 16].map(Sharing::Cluster), [1, 7, 200].map(Sharing::Runs)].concat();
+    target.each((0..).zip(cases).map(|(seed, case)| Case { seed, ..case }), |trial| {
+        assert!(trial.plan().unwrap().0.to_string().contains("decoding"));
+        let is_large = trial.case.batch() > 16;
+        each_sharing(trial, &sharings[if is_large { 3..5 } else { 0..6 }], |trial| _ = trial.verify());
+    });
+}
+
+/// One row sees only the last piece, one none, and one only the lowest float; and values are near the largest.
+pub fn decoding_survives_hard_scores(target: Target) {
+    target.each([Case { bias: Some(Table::full(DType::F32)), ..Case::dense(1, 3, 700).heads(4, 1) }], |trial| {
+        each_sharing(trial, &[Sharing::Cluster(4), Sharing::Runs(5)], |trial| {
+            trial.data.input(Operand::Bias).update(|[_, _, query, key], bias| match query {
+                0 if key > 690 => bias,
+                0 | 1 => f64::NEG_INFINITY,
+                _ => f32::MIN.into(),
+            });
+            trial.data.input(Operand::V).update(|_, value| value.abs() * 1e37);
+            trial.verify();
+        });
+    });
+}
+
+pub fn a_decoded_sequence_is_faulty_as_a_whole(target: Target) {
+    target.each([Case::of(Side::dense(3, 1), Side::paged(&[900; 3], 16, false)).heads(4, 1)], |trial| {
+        each_sharing(trial, &[Sharing::Cluster(4), Sharing::Runs(11)], assert_two_faults_spoil_their_sequences);
+    });
+}
