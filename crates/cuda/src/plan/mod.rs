@@ -114,7 +114,16 @@ impl Plan {
         let attention = decode::attention(problem, &structure, decoding);
         let workspace = Workspace::new(problem, &structure, false, [attention[0].1.pieces.bytes, 1])?;
         let (problem, multiprocessors) = (problem.clone(), device.multiprocessors);
-        Ok(Self { problem, structure, family: Family::of(device)?, tiling: None, decoding: Some(decoding), attention, workspace, multiprocessors })
+        Ok(Self {
+            problem,
+            structure,
+            family: Family::of(device)?,
+            tiling: None,
+            decoding: Some(decoding),
+            attention,
+            workspace,
+            multiprocessors,
+        })
     }
 
     /// The kernels to run, in order, each with its number of CTAs.
