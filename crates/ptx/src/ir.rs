@@ -279,10 +279,11 @@ pub enum Op {
     CounterRaise {
         at: Address,
     },
-    /// `stmatrix.sync.aligned.m8n8.{x1,x2,x4}.shared.b16`
+    /// `stmatrix.sync.aligned.m8n8.{x1,x2,x4}.shared.b16`, with `.trans` if `transposed`, which needs `sm_90`.
     StoreMatrix {
         to: Address,
         values: Vec<Register>,
+        transposed: bool,
     },
     /// `ldmatrix.sync.aligned.m8n8.{x1,x2,x4}.shared.b16`, with `.trans` if `transposed`.
     LoadMatrix {

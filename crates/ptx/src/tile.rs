@@ -136,7 +136,7 @@ impl SharedTile<'_> {
     pub fn write_unpublished(self, first_row: I32, fragments: &Fragments) {
         for (column, block) in (0..).step_by(16).zip(fragments.0.chunks(4)) {
             let to = self.block_address(first_row, column).address();
-            emit(Op::StoreMatrix { to, values: block.iter().map(|pair| pair.0).collect() });
+            emit(Op::StoreMatrix { to, values: block.iter().map(|pair| pair.0).collect(), transposed: false });
         }
     }
 }

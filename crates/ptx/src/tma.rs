@@ -2,7 +2,7 @@
 
 use crate::ir::{Op, Source};
 use crate::record::emit;
-use crate::{Barrier, Global, I32, Shared, SharedTile, TileShape, U64, Value};
+use crate::{Barrier, Global, I32, Shared, SharedTile, TileShape, U64, Value, var};
 
 /// A kernel's tensor map, whose box is one panel wide. One thread issues each copy.
 ///
@@ -23,7 +23,7 @@ impl TensorMapParameter {
 
     /// Likewise, from the columns from `first_column` on.
     pub fn load_columns(self, tile: SharedTile, first_column: u32, at: [I32; 4], done: Barrier) {
-        for (offset, at) in panels(tile.shape, first_column, at) {
+        for (offset, at) in panels(tile.shape, first_column as i32, at) {
             let to = tile.start.plus(offset).address();
             emit(Op::TensorLoad { to, map: self.0.0, at, barrier: done.0.address() });
         }
@@ -41,7 +41,7 @@ impl TensorMapParameter {
     }
 
     /// Starts copying `tile` to the columns from `first_column` on; [`commit_stores`] must follow.
-    pub fn store(self, tile: SharedTile, first_column: u32, at: [I32; 4]) {
+    pub fn store(self, tile: SharedTile, first_column: impl Value<i32>, at: [I32; 4]) {
         for (offset, at) in panels(tile.shape, first_column, at) {
             emit(Op::TensorStore { map: self.0.0, at, from: tile.start.plus(offset).address() });
         }
@@ -49,9 +49,9 @@ impl TensorMapParameter {
 }
 
 /// Each panel's offset in its tile, and its coordinates in the tensor.
-fn panels(shape: TileShape, first_column: u32, at: [I32; 4]) -> impl Iterator<Item = (i32, Vec<Source>)> {
+fn panels(shape: TileShape, first_column: impl Value<i32>, at: [I32; 4]) -> impl Iterator<Item = (i32, Vec<Source>)> {
     (0..shape.columns).step_by(shape.panel_columns() as usize).map(move |column| {
-        let coordinates = [(first_column + column).source()].into_iter().chain(at.map(Value::source));
+        let coordinates = [(var(first_column) + column as i32).source()].into_iter().chain(at.map(Value::source));
         (shape.column_offset(column) as i32, coordinates.collect())
     })
 }

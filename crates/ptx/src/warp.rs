@@ -69,6 +69,15 @@ impl Window<'_> {
         }
     }
 
+    /// Writes the warp's 16 rows as the first 16 columns, for [`publish_shared`](crate::publish_shared) to follow.
+    pub fn write_transposed(self, fragments: &Fragments) {
+        let places = self.blocks(Order::Across, true).places;
+        for (row, block) in (0..).step_by(16).zip(fragments.0.chunks(4)) {
+            let values = block.iter().map(|pair| pair.0).collect();
+            emit(Op::StoreMatrix { to: places.address(row, 0), values, transposed: true });
+        }
+    }
+
     /// Where the element at `row` and `column` lies, and those a multiple of `step` columns further on.
     fn places(self, row: I32, column: I32, step: u32) -> Places {
         let shape = self.tile.shape;

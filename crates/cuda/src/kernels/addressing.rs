@@ -130,6 +130,11 @@ impl ElementRow {
         self.start.plus(column.widen() * self.stride)
     }
 
+    /// The rest of the row from `column` on.
+    pub fn from(self, column: I32) -> Self {
+        Self { start: self.at(column), ..self }
+    }
+
     /// An element of type `dtype`, as a float.
     pub fn read(self, column: I32, dtype: DType) -> F32 {
         decode(self.fetch(column, dtype), dtype)
@@ -267,7 +272,7 @@ impl Tiles {
         });
     }
 
-    pub fn store(&self, tile: SharedTile, rows: Rows, first: I32, first_column: u32) {
+    pub fn store(&self, tile: SharedTile, rows: Rows, first: I32, first_column: impl Value<i32>) {
         self.map.store(tile, first_column, self.window(rows, first));
     }
 

@@ -8,6 +8,7 @@ use super::addressing::Rows;
 use super::lengths::{Lengths, Sight, partition_point};
 use super::schedule::UNIT_ROWS;
 use super::sink_gradient::{self, SinkGradient};
+use super::sparsity::Sparsity;
 use super::summary::{self, COLUMN_BYTES, Summariser};
 use super::{Call, Structure};
 
@@ -142,7 +143,7 @@ pub fn generate(structure: &Structure) -> Program<Call> {
         let [batch, slabs] = [|problem: &Problem| problem.batch, slabs]
             .map(|size| parameters.scalar(move |call| size(call.problem()) as i32));
         let counters = [0, 1].map(|index| Global(parameters.scalar(move |call| call.counter(index))));
-        let sight = Sight::declare(parameters, structure);
+        let (sight, sparsity) = (Sight::declare(parameters, structure), Sparsity::declare(parameters, structure));
         let (summariser, sinks) =
             (Summariser::declare(parameters, structure), SinkGradient::declare(parameters, structure));
         let cleared_bytes = parameters.scalar(|call| {
@@ -170,9 +171,17 @@ pub fn generate(structure: &Structure) -> Program<Call> {
                 when((lane() & 3).eq(0), || {
                     row.store(index, |offset, value| entry.summary().plus(offset.widen()).store(value))
                 });
-                rarely(extent.unit_key_end(first_row).le(extent.keys_of(first_row).start), || {
-                    summariser.clear_dq(rows, query, 4)
+                let seen = extent.unit_keys(first_row);
+                let is_visited = sparsity.as_ref().map_or(seen.start.lt(seen.end), |sparsity| {
+                    let blocks =
+                        sparsity.blocks(sequence, span, extent.keys, head, first_row >> UNIT_ROWS.ilog2() as i32);
+                    let (words, any) = (Sparsity::words_of(&seen), var(0));
+                    for_each(words.start + lane(), words.end, WARP as i32, |word| {
+                        any.set(any | blocks.words(word)[0] & Sparsity::bits_of(&seen, word))
+                    });
+                    any.gt(0).any_in_warp()
                 });
+                rarely(!is_visited, || summariser.clear_dq(rows, query, 4));
                 when(thread_index().eq(0), || entry.counter().store_all(&[var(0i32); 2]));
                 for_each(thread_index() * 16, cleared_bytes, 4 * UNIT_ROWS * 16, |offset| {
                     entry.sums(0).plus(offset.widen()).store_all(&[var(0u32); 4]);

@@ -112,6 +112,11 @@ impl Extent {
         self.queries_of(key).start
     }
 
+    /// The keys that any query of the unit from `first_row` sees.
+    pub fn unit_keys(self, first_row: I32) -> Range<I32> {
+        self.keys_of(first_row).start..self.unit_key_end(first_row)
+    }
+
     /// One past the last key that any query of the unit from `first_row` sees.
     pub fn unit_key_end(self, first_row: I32) -> I32 {
         self.run_key_end(first_row, var(UNIT_ROWS))

@@ -2,6 +2,7 @@
 
 pub mod addressing;
 pub mod ampere;
+pub mod bias_gradient;
 mod clear;
 pub mod combine;
 pub mod decode;
@@ -62,6 +63,8 @@ pub enum Kind {
     Summary(Structure),
     /// Adds up the gradient of the sinks, from the ledger.
     SinkGradient(Structure),
+    /// Turns the sums of a broadcast bias's gradient into that gradient.
+    Fold(Structure),
     /// One of the backward pass's sweeps, and its index among them.
     Backward(Structure, backward::Sweep, usize),
     /// Splits float32 inputs into float16 terms.
@@ -88,6 +91,7 @@ impl Kind {
             Self::Zero(structure) => zero::generate(structure),
             Self::Summary(structure) => ledger::generate(structure),
             Self::SinkGradient(structure) => sink_gradient::generate(structure),
+            Self::Fold(structure) => bias_gradient::generate(structure),
             Self::Backward(structure, sweep, index) => backward::generate(structure, *sweep, *index),
             Self::Split(splits) => deep::split::generate(splits),
             Self::Deep(structure, sweep, index) => deep::generate(structure, sweep, *index),
@@ -121,6 +125,8 @@ pub struct Structure {
     /// The masks that have a map of their blocks. A plan whose kernels read none may clear it.
     pub maps: Vec<Masking>,
     pub has_dropout: bool,
+    /// Whether the gradient of the bias is wanted, and several scores share an entry.
+    pub broadcasts_bias: bool,
     /// How the mask and the bias can reach shared memory; absent for one that cannot.
     pub table_routes: Operands<tables::Route>,
     /// Whether the output's rows are contiguous and aligned.
@@ -153,6 +159,7 @@ impl Structure {
             mask_mod: problem.score.mask_mod(),
             maps: sparsity::worth_mapping(problem),
             has_dropout: problem.dropout.is_some(),
+            broadcasts_bias: bias_gradient::broadcast_axes(problem).contains(&true),
             table_routes: tables::Route::all(problem),
             tileable_out: is_tileable(&problem.views[Operand::Out]),
             narrow_pieces: Operands::default(),
@@ -191,6 +198,11 @@ impl Structure {
             .any(|gradient| self.has(gradient))
     }
 
+    /// Whether a query may miss its sequence's first keys.
+    pub fn has_first_key(&self) -> bool {
+        self.band.left.or(self.band.chunk).is_some()
+    }
+
     /// Whether a block's scores go through an expression or a mask.
     pub fn modifies_scores(&self) -> bool {
         self.score.is_some() || self.mask.is_some()
@@ -204,7 +216,8 @@ impl Structure {
 
     /// Whether any CTA may have a share of an element of this gradient, so that all add to it in memory.
     pub fn is_summed_in_memory(&self, operand: Operand) -> bool {
-        operand.primal().is_some_and(|primal| primal == Operand::Bias || Operand::TABLES.contains(&primal))
+        operand.primal().is_some_and(|primal| Operand::TABLES.contains(&primal))
+            || operand == Operand::DBias && self.broadcasts_bias
             || matches!(operand, Operand::DK | Operand::DV) && self.keys.storage == Storage::Pooled
     }
 

@@ -45,6 +45,11 @@ impl Summary {
         Self(first.plus(index * BYTES as i32))
     }
 
+    /// The summary from a multiple of 16 columns on, to read the fields of columns from.
+    pub fn columns_from(self, first: i32) -> Self {
+        Self(self.0.plus(4 * first))
+    }
+
     /// Whether any row's reference is not zero.
     pub fn has_references(self) -> Pred {
         let [first, second] = self.field(Field::Reference).plus(lane() * 8).load_all::<f32, 2>();

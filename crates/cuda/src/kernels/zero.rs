@@ -12,12 +12,14 @@ const WARPS: u32 = 16;
 
 /// The gradients that need it.
 pub fn gradients(structure: &Structure) -> impl Iterator<Item = Operand> {
-    let wanted = Pass::Backward
-        .outputs()
-        .iter()
-        .copied()
-        .filter(|&operand| structure.has(operand) && operand != Operand::DSinks);
-    wanted.filter(|&operand| !sequences(structure, operand).is_some_and(|sequences| sequences.is_dense()))
+    let is_reached = |operand| match operand {
+        Operand::DSinks => true,
+        Operand::DBias if !structure.broadcasts_bias => {
+            structure.is_dense() && !structure.has_diagonal() && structure.maps.is_empty()
+        }
+        _ => sequences(structure, operand).is_some_and(|sequences| sequences.is_dense()),
+    };
+    Pass::Backward.outputs().iter().copied().filter(move |&operand| structure.has(operand) && !is_reached(operand))
 }
 
 fn sequences(structure: &Structure, gradient: Operand) -> Option<Sequences> {
@@ -38,6 +40,18 @@ pub fn clear_row(row: ElementRow, dtype: DType, width: I32, lanes: i32) {
     let vector = 16 / dtype.bytes() as i32;
     for_each((lane() & (lanes - 1)) * vector, width, lanes * vector, |column| {
         row.at(column).store_all(&[var(0u32); 4])
+    });
+}
+
+/// Likewise for a row of any stride, alignment and width, in a whole warp.
+fn clear_any_row(row: ElementRow, dtype: DType, width: I32) {
+    let (vector, (_, is_contiguous)) = (16 / dtype.bytes() as i32, row.assume_contiguous(var(0), dtype));
+    let misalignment = row.start.0.halves()[0].cast::<i32>() >> dtype.bytes().ilog2() as i32;
+    let head = is_contiguous.select((var(0) - misalignment) & (vector - 1), width).min(width);
+    let middle = (width - head) & -vector;
+    clear_row(row.from(head), dtype, middle, WARP as i32);
+    for_each(lane(), width - middle, WARP as i32, |index| {
+        row.write(index.lt(head).select(index, index + middle), dtype, var(0.0))
     });
 }
 
@@ -67,7 +81,11 @@ pub fn generate(structure: &Structure) -> Program<Call> {
                 let (token, matrix) = matrices.divide(row);
                 let (entry, head) = heads.divide(matrix);
                 let slot = token.lt(before).select(token, slots - 1 - (token - before));
-                clear_row(tensor.row(entry, head, slot), structure.working_dtype(operand), width, WARP as i32);
+                let (elements, dtype) = (tensor.row(entry, head, slot), structure.working_dtype(operand));
+                match operand == Operand::DBias && !structure.broadcasts_bias {
+                    true => clear_any_row(elements, dtype, width),
+                    false => clear_row(elements, dtype, width, WARP as i32),
+                }
                 row.set(row + cta_count() * WARPS as i32);
             });
         }

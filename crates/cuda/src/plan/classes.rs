@@ -163,10 +163,14 @@ mod tests {
             let problem = Problem::new(&Options { dropout: 0.5, ..Options::default() }, &specs).unwrap();
             let structure = Structure::of(&problem, Half::F16);
             assert!((1..=13).contains(&super::of(&structure).len()), "{width}, {v_width}");
+            let maps = vec![rapt_core::Masking::Tensor];
             for (subset, score) in (1..16).flat_map(|subset| [(subset, None), (subset, structure.score.clone())]) {
                 let wanted = [DQ, DK, DV, DBias].into_iter().enumerate().filter(|(bit, _)| subset >> bit & 1 == 1);
                 let dtypes = wanted.map(|(_, gradient)| (gradient, DType::F16)).collect();
-                let sweeps = sweeps::of(&Structure { dtypes, score, ..structure.clone() });
+                let sweeps = sweeps::of(
+                    &Structure { dtypes, score, maps: maps.clone(), ..structure.clone() },
+                    sweeps::Manner::default(),
+                );
                 assert!((1..=2).contains(&sweeps.len()), "{width}, {v_width}, gradients {subset:04b}");
             }
         }

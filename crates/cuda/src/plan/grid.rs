@@ -10,7 +10,7 @@ use crate::kernels::schedule::{Pairing, UNIT_ROWS, Unit, packing};
 use crate::kernels::{Structure, combine};
 use crate::{Split, Tiling};
 
-use crate::kernels::hopper::backward::Skew;
+use crate::kernels::hopper::backward::{Runs, Skew};
 
 /// The most workspace that partials may take.
 const MOST_PARTIAL_BYTES: usize = 64 << 20;
@@ -32,6 +32,7 @@ pub struct Grid {
     /// How many steps before the end of one the next is claimed.
     pub lead: i32,
     pub skew: Skew,
+    pub runs: Runs,
     /// Whether CTAs draw tiles from a counter.
     pub needs_counter: bool,
     /// The CTAs in a cluster, beside the first.

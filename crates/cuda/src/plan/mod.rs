@@ -22,6 +22,7 @@ use rapt_ptx::ir::Half;
 pub use grid::Grid;
 
 use crate::kernels::ampere::forward::Layout;
+use crate::kernels::bias_gradient::Folding;
 use crate::kernels::repack::{self, Repack};
 use crate::kernels::{Kind, Structure, sparsity};
 use crate::{Architecture, Decoding, Family, Tiling};
@@ -48,7 +49,15 @@ pub struct Plan {
 impl Plan {
     /// Plans `problem`; a forward pass with the tiling of least estimated cost, unless one is `forced`.
     pub fn new(problem: &Problem, device: &Properties, forced: Option<Tiling>) -> Result<Self> {
-        let (structure, family) = (structure(problem, device)?, Family::of(device)?);
+        let mut plan = Self::without_bias_sums(problem, device, forced)?;
+        if plan.structure.broadcasts_bias {
+            plan.workspace.add_bias_sums(problem, backward::bias_parts(problem, &plan.attention)?)?;
+        }
+        Ok(plan)
+    }
+
+    fn without_bias_sums(problem: &Problem, device: &Properties, forced: Option<Tiling>) -> Result<Self> {
+        let (mut structure, family) = (structure(problem, device)?, Family::of(device)?);
         if deep::suits(problem) && forced.is_none() {
             return deep::plan(problem, structure, device);
         }
@@ -75,7 +84,7 @@ impl Plan {
         };
         let attention = match (family, tiling) {
             (Family::Hopper, Some(tiling)) => forward::attention(problem, &structure, tiling, device),
-            (Family::Hopper, None) => backward::attention(problem, &structure, device),
+            (Family::Hopper, None) => backward::attention(problem, &mut structure, device),
             (Family::Ampere, Some(tiling)) => ampere::forward::attention(problem, &structure, tiling, device),
             (Family::Ampere, None) => {
                 let layout = ampere::backward::layout(&structure, device).ok_or_else(too_wide)?;
@@ -191,6 +200,9 @@ impl Plan {
             .iter()
             .filter(|(operand, _)| self.problem.pass.outputs().contains(operand) == outputs);
         let repacks = copies.map(|(operand, (_, view))| {
+            if operand == Operand::DBias {
+                return (Kind::Fold(self.structure.clone()), Folding::of(&self.problem, view).ctas());
+            }
             let given = self.problem.views[operand].dtype;
             let dtypes = if outputs { [view.dtype, given] } else { [given, view.dtype] };
             let ctas = workspace::distinct_rows(view).div_ceil(repack::ROWS_PER_CTA as usize) as u32;
@@ -223,14 +235,6 @@ impl fmt::Display for Plan {
 fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
     let refuse = |why: String| Err(Error::Unsupported(why));
     let family = Family::of(device)?;
-    if let Some(option) = problem.variants().find(|option| {
-        family == Family::Hopper
-            && problem.pass == Pass::Backward
-            && !deep::suits(problem)
-            && ["window", "chunk"].contains(option)
-    }) {
-        return refuse(format!("{option} has no GPU kernel yet; only the CPU runs it"));
-    }
     let half = match problem.dtype() {
         DType::F16 | DType::F32 => Half::F16,
         DType::BF16 => Half::BF16,

@@ -1,11 +1,12 @@
-//! The sweeps that can make up a backward pass. They follow from its structure alone.
+//! The sweeps that can make up a backward pass. They follow from its structure, and a few choices.
 
-use rapt_core::Operand;
+use rapt_core::{Operand, ScoreOp};
 use rapt_ptx::device::Swizzle;
 
 use crate::kernels::Structure;
-use crate::kernels::hopper::backward::Sweep;
+use crate::kernels::hopper::backward::{Sweep, Timing};
 use crate::kernels::hopper::best_swizzle;
+use crate::kernels::schedule::UNIT_ROWS;
 
 /// The registers that a consumer has for dK, dV, keys and values, beside those for a step's scores.
 const REGISTERS: u32 = 128;
@@ -17,17 +18,40 @@ const ASSISTANT_REGISTERS: u32 = 28;
 /// More columns of dQ at once would not fit in registers.
 const WIDEST_CHUNK: u32 = 128;
 
+/// The most steps' entries of a table that are worth keeping.
+const MOST_TABLE_SLOTS: u32 = 4;
+
+/// What a problem's sizes and strides decide about its sweeps.
+#[derive(Clone, Copy, Default)]
+pub struct Manner {
+    /// Whether the bias's gradient must be summed in a fixed order.
+    pub orders_bias: bool,
+    /// Whether the copy engine can write that gradient.
+    pub tiles_bias: bool,
+    /// Whether each stream has one step.
+    pub has_single_steps: bool,
+    /// Whether the first consumer has all the keys.
+    pub has_few_keys: bool,
+}
+
 /// One sweep or, if dK and dV do not fit together, a second that computes the weights again for dV.
-pub fn of(structure: &Structure) -> Vec<Sweep> {
-    let fit = |wanted| fit(structure, wanted, false).expect("the last choice fits the widest heads");
+pub fn of(structure: &Structure, manner: Manner) -> Vec<Sweep> {
+    let fit = |wanted| fit(structure, wanted, manner, false).expect("the last choice fits the widest heads");
     shares(structure).into_iter().map(fit).collect()
 }
 
 /// The one sweep that does it all with no kernel before it, if there is such a sweep.
-pub fn solo(structure: &Structure) -> Option<Sweep> {
+pub fn solo(structure: &Structure, manner: Manner) -> Option<Sweep> {
     let [wanted] = shares(structure)[..] else { return None };
-    fit(structure, wanted, true).filter(|sweep| {
-        sweep.has_assistant && structure.is_dense() && structure.can_stage_out() && !structure.has(Operand::DSinks)
+    let is_possible = structure.is_dense() && structure.can_stage_out() && !structure.has(Operand::DSinks);
+    fit(structure, wanted, manner, true).filter(|sweep| {
+        // Along a band, some tiles are computed twice, which tables' gradients would count.
+        is_possible
+            && if structure.has_first_key() {
+                sweep.dq && !sweep.dbias && sweep.stages > 1
+            } else {
+                sweep.has_assistant
+            }
     })
 }
 
@@ -44,14 +68,29 @@ fn shares(structure: &Structure) -> Vec<[bool; 4]> {
 }
 
 /// The sweep with the largest parcels of dQ, and then the most buffering, that fits.
-fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], is_solo: bool) -> Option<Sweep> {
+fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], manner: Manner, is_solo: bool) -> Option<Sweep> {
     let Structure { qk_width, v_width, .. } = *structure;
     let [k, v] = [qk_width, v_width].map(|width| width.next_multiple_of(16));
-    let has_assistant = dq && !structure.modifies_scores() && k.max(v) <= WIDEST_ASSISTED;
+    let has_assistant = dq && k.max(v) <= WIDEST_ASSISTED;
+    let [is_additive, passes_bias] = structure.score.as_ref().map_or([true, false], |score| {
+        let derivative = score.derivative(|operand| operand == Operand::Bias);
+        let is_additive = derivative.program.ops()[derivative.score] == ScoreOp::Gradient;
+        [is_additive, is_additive && derivative.bias == Some(derivative.score)]
+    });
+    let sums = (u32::from(dk) * k + u32::from(dv) * v) / 2;
+    let spare = (REGISTERS - u32::from(has_assistant) * ASSISTANT_REGISTERS).saturating_sub(sums);
+    let carries_bias = is_solo && structure.broadcasts_bias && manner.has_single_steps && spare >= EXTRA_WORK_REGISTERS;
+    let spare = spare - u32::from(carries_bias) * EXTRA_WORK_REGISTERS;
+    let timing = match structure.modifies_scores() {
+        _ if structure.has_dropout && (!has_assistant || structure.modifies_scores()) => Timing::Late,
+        true if !is_additive && spare < EXTRA_WORK_REGISTERS => Timing::Late,
+        true => Timing::Middle,
+        false => Timing::Early,
+    };
     let has_extra_work = structure.modifies_scores() || structure.has_dropout;
-    let reserved = u32::from(has_extra_work) * EXTRA_WORK_REGISTERS + u32::from(has_assistant) * ASSISTANT_REGISTERS;
-    let spare = (REGISTERS - reserved).saturating_sub((u32::from(dk) * k + u32::from(dv) * v) / 2);
+    let spare = spare.saturating_sub(u32::from(has_extra_work) * EXTRA_WORK_REGISTERS);
     let holds = [k / 4 <= spare, (k + v) / 4 <= spare];
+    let mirrors_bias = dq && passes_bias && manner.tiles_bias && !structure.has_dropout;
     // Rows that start inside a sector cost the cache more requests than it can take, unless panels are wide.
     let splits_sectors = qk_width % 16 > 0 && (65..=WIDEST_ASSISTED).contains(&qk_width) && !is_solo;
     let swizzle = if splits_sectors { Swizzle::B128 } else { best_swizzle(structure) };
@@ -62,7 +101,7 @@ fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], is_solo: bool) -> 
     let mut layouts: Vec<_> = layouts.into_iter().filter(|(chunk, ..)| *chunk <= whole.min(WIDEST_CHUNK)).collect();
     // A single stage is loaded while dQ is computed, so without dQ it is the last resort.
     layouts.sort_by_key(|&(_, stages, _)| !dq && stages == 1);
-    let mut sweeps = layouts.into_iter().flat_map(|(chunk, least_stages, ds_slots)| {
+    let sweeps = layouts.into_iter().flat_map(|(chunk, least_stages, ds_slots)| {
         // Every chunk starts a panel.
         let swizzle = if chunk < whole && chunk % 64 > 0 { Swizzle::B64 } else { swizzle };
         let panels = |width: u32| width.div_ceil(swizzle.columns());
@@ -74,10 +113,17 @@ fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], is_solo: bool) -> 
                 dv,
                 dbias,
                 is_solo,
+                has_runs: is_solo || dbias && manner.orders_bias,
+                mirrors_bias,
+                carries_bias,
+                is_additive,
+                timing,
                 has_assistant,
                 stages: least_stages + more_stages,
                 key_slots,
                 ds_slots,
+                table_slots: 0,
+                table_keys: if manner.has_few_keys { UNIT_ROWS as u32 } else { Sweep::TILE_KEYS },
                 chunk,
                 staged_panels: u32::from(has_assistant) * key_panels.div_ceil(key_parcels),
                 holds,
@@ -85,5 +131,19 @@ fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], is_solo: bool) -> 
             },
         )
     });
-    sweeps.find(|sweep| sweep.fits(structure))
+    with_tables(structure, sweeps.collect())
+}
+
+/// The first of the sweeps that fits with room for tables. A second slot for those is worth less than one for units.
+fn with_tables(structure: &Structure, sweeps: Vec<Sweep>) -> Option<Sweep> {
+    let first = |(least_stages, table_slots): (u32, u32)| {
+        let sweeps = sweeps.iter().filter(|sweep| sweep.stages >= least_stages);
+        sweeps.map(|&sweep| Sweep { table_slots, ..sweep }).find(|sweep| sweep.fits(structure))
+    };
+    if structure.table_routes.iter().next().is_none() {
+        return first((1, 0));
+    }
+    let sweep = [(2, 2), (2, 1), (1, 2), (1, 1), (1, 0)].into_iter().find_map(first)?;
+    let most = MOST_TABLE_SLOTS.min(sweep.stages + 1);
+    (0..=most).rev().map(|table_slots| Sweep { table_slots, ..sweep }).find(|sweep| sweep.fits(structure))
 }

@@ -3,7 +3,7 @@
 use rapt_core::{Error, Operand, Operands, Problem, Result, View};
 
 use crate::kernels::deep::split;
-use crate::kernels::{Structure, is_tileable, sparsity};
+use crate::kernels::{Structure, bias_gradient, is_tileable, sparsity};
 
 const ALIGNMENT: usize = 256;
 
@@ -46,7 +46,6 @@ impl Workspace {
             Operand::DQ,
             Operand::DK,
             Operand::DV,
-            Operand::DBias,
             Operand::DTable0,
             Operand::DTable1,
             Operand::DTable2,
@@ -97,6 +96,12 @@ impl Workspace {
         });
         self.splits.set(operand, parts);
         Ok(())
+    }
+
+    /// Makes room for the sums of a broadcast bias's gradient, which stand in for it as a copy would.
+    pub fn add_bias_sums(&mut self, problem: &Problem, parts: usize) -> Result<()> {
+        let sums = bias_gradient::sums(problem, parts);
+        if sums.shape.contains(&0) { Ok(()) } else { self.add_copy(Operand::DBias, &sums) }
     }
 
     fn add_copy(&mut self, operand: Operand, view: &View) -> Result<()> {

@@ -160,8 +160,9 @@ impl Printer<'_> {
             Op::CounterRaise { at: address } => {
                 format!("red.release.gpu.global.add.u32 {}, 1;", at(address))
             }
-            Op::StoreMatrix { to, values } => {
-                format!("stmatrix.sync.aligned.m8n8.x{}.shared.b16 {}, {};", values.len(), at(to), regs(values))
+            Op::StoreMatrix { to, values, transposed } => {
+                let turn = if *transposed { ".trans" } else { "" };
+                format!("stmatrix.sync.aligned.m8n8.x{}{turn}.shared.b16 {}, {};", values.len(), at(to), regs(values))
             }
             Op::LoadMatrix { dst, from, transposed } => {
                 let turn = if *transposed { ".trans" } else { "" };

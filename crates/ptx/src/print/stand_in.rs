@@ -12,7 +12,7 @@ impl Printer<'_> {
             Op::Elect { dst } => {
                 format!("{{ .reg .b32 lane; mov.u32 lane, %laneid; setp.eq.u32 {}, lane, 0; }}", self.name(*dst))
             }
-            Op::StoreMatrix { to, values } => {
+            Op::StoreMatrix { to, values, transposed: false } => {
                 let stores = values.iter().enumerate().map(|(matrix, value)| {
                     format!(
                         "add.u32 owner, row, {}; shfl.sync.idx.b32 at, {}, owner, 31, -1; add.u32 at, at, pair; \

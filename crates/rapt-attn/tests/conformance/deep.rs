@@ -53,7 +53,7 @@ fn deepened(mut case: Case) -> Case {
 
 pub fn deep_rows_with_every_option(target: Target) {
     let structures = |family, count, more: fn(Case) -> Case| {
-        random::structures(target, family, count).map(move |case| variants::varied(target, deepened(more(case))))
+        random::structures(target, family, count).map(move |case| variants::varied(deepened(more(case))))
     };
     let paged = random::at_random_sizes(target, structures(20, 6, random::paged));
     target.verify(paged.into_iter().filter(random::has_yardstick));

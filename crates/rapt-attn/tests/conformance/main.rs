@@ -61,6 +61,7 @@ macro_rules! suite {
             random::every_option_in_training,
             variants::every_variant_with_every_option,
             variants::every_variant_in_training,
+            variants::hidden_blocks_are_skipped,
             variants::sinks_of_any_size,
             variants::windowed_rows_have_the_same_bits_in_any_call,
             variants::windows_and_chunks_lie_where_documented,
@@ -68,6 +69,10 @@ macro_rules! suite {
             training::gradients_of_several_tiles,
             training::short_sequences_take_one_launch,
             training::gradients_in_every_order_of_tiles,
+            training::narrow_bands_take_one_launch,
+            training::gradients_under_sparse_masks,
+            training::a_bias_that_is_not_broadcast_has_no_temporary,
+            training::a_broadcast_bias_keeps_its_bits,
             training::the_workspace_is_linear_in_length,
             training::statistics_give_the_lse,
             training::unused_slots_get_gradient_zero,
@@ -138,7 +143,6 @@ mod cpu {
     );
     suite!(#[cfg(test)] Cpu: faults::more_entries_than_a_grid_axis_holds, training::gradients_of_very_many_entries);
     tests!(#[cfg(test)] Cpu:
-        variants::hidden_blocks_are_skipped,
         variants::traced_operations_match_rust,
     );
 }
@@ -150,7 +154,6 @@ mod simulator {
     );
     suite!(#[cfg(test)] Simulator:
         random::every_tile_class,
-        variants::variants_without_kernels_are_refused,
         decoding::decoding_shares_keys_in_every_way,
         decoding::decoding_survives_hard_scores,
         decoding::a_decoded_sequence_is_faulty_as_a_whole,

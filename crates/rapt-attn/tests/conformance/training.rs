@@ -1,6 +1,6 @@
 //! One test for each way in which backward passes and dropout are known to fail.
 
-use rapt_attn::Operand::{DK, DLse, DOut, DQ, DV, K, KStart, Mask, Out, Q, Seed, Stats, V};
+use rapt_attn::Operand::{DBias, DK, DLse, DOut, DQ, DV, K, KStart, Mask, Out, Q, Seed, Stats, V};
 use rapt_attn::{Align, Attention, DType, Operands, Options, Stream, TensorSpec, bf16};
 use rapt_core::reference::draw;
 
@@ -8,7 +8,8 @@ use crate::buffer::Arrangement::*;
 use crate::case::{Backward, Case, EXTREME, Form, PEAKED, Side, Table};
 use crate::data::Data;
 use crate::faults::{self, full_and_causal, in_every_dtype, packed};
-use crate::target::{PLANNING, Target};
+use crate::modifiers::{MaskMod, Modifiers};
+use crate::target::{PLANNING, Target, Trial};
 
 /// The simplest problem, and the first test to get right with a new kernel.
 pub fn gradients_of_one_tile(target: Target) {
@@ -44,6 +45,47 @@ pub fn gradients_in_every_order_of_tiles(target: Target) {
     let batch = if target == Target::Gpu { 66 } else { 5 };
     let many = Case::dense(batch, 70, 300).widths(104, 8).trained();
     target.verify_training([many.clone(), many.causal(), Case::dense(1, 800, 200).heads(2, 1).causal().trained()]);
+}
+
+/// Few streams are cut into stretches, which borrow the tiles before them.
+pub fn narrow_bands_take_one_launch(target: Target) {
+    let (batch, none) = (if target == Target::Gpu { 66 } else { 2 }, Options::default());
+    let window = |left, right| Options { window: (Some(left), Some(right)), ..none };
+    let bands = [
+        (window(127, 0), 1024, 64, 1),
+        (window(64, 64), 1001, 104, 1),
+        (window(200, 31), 1100, 16, 1),
+        (window(20, 0), 1024, 24, 2),
+        (Options { chunk: Some(100), align: Align::TopLeft, ..none }, 930, 32, 1),
+    ];
+    let cases = bands.map(|(options, queries, width, group)| Case {
+        options,
+        ..Case::dense(batch, queries, queries.max(1024)).heads(group, 1).widths(width, width).trained()
+    });
+    target.each(cases, |trial| {
+        trial.verify_training();
+        let explanation = trial.run_backward().explain();
+        assert!(!target.is_hopper() || explanation.contains("Launches: 1."), "{explanation}");
+    });
+}
+
+/// A tile stops at more slabs than two pages list, with gaps between them; and some units see no key.
+pub fn gradients_under_sparse_masks(target: Target) {
+    let mask = Some(Table { varies: [false, true, true, true], ..Table::full(DType::Bool) });
+    let long = Case { mask, ..Case::dense(1, 7500, 260).heads(1, 1).widths(8, 8).trained() };
+    let grouped = Case { mask, ..packed(&[300, 0, 130], &[400, 9, 600]).heads(2, 1).widths(104, 16).trained() };
+    let mut ordered = grouped.clone().causal();
+    ordered.options.deterministic = true;
+    ordered.modifiers = Modifiers { mask_mod: Some(MaskMod::Prefix), ..Modifiers::default() };
+    target.each([long, grouped, ordered], |trial| {
+        trial.data.input(Mask).update(|[_, head, i, j], keep| match draw(7, [0, head, i / 64, j / 64]) % 8 {
+            _ if i / 64 % 9 == 3 => 0.0,
+            0..4 => 0.0,
+            4 => 1.0,
+            _ => keep,
+        });
+        trial.verify_training();
+    });
 }
 
 pub fn the_workspace_is_linear_in_length(target: Target) {
@@ -193,6 +235,58 @@ pub fn bias_gradients_are_summed_along_any_axes(target: Target) {
     let table = |bits: u8| Table { varies: [0, 1, 2, 3].map(|axis| bits >> axis & 1 == 1), ..Table::full(DType::F32) };
     let wide = Case { bias: Some(table(0b1100)), ..Case::dense(1, 800, 1100).heads(1, 1).widths(8, 8).trained() };
     target.verify_training((0..16).map(|bits| Case { bias: Some(table(bits)), ..base.clone() }).chain([wide]));
+}
+
+/// The copy engine writes the first four, whose rows may end inside a vector.
+pub fn a_bias_that_is_not_broadcast_has_no_temporary(target: Target) {
+    let cases = [
+        (DType::BF16, PaddedRows(3), Case::dense(2, 70, 197)),
+        (DType::BF16, Contiguous, Case::dense(1, 200, 264).widths(128, 128).causal()),
+        (DType::BF16, Contiguous, Case::dense(1, 70, 136).widths(256, 256)),
+        (DType::BF16, Contiguous, packed(&[40, 0, 70], &[136, 5, 33]).heads(4, 2).widths(104, 8)),
+        (DType::BF16, Contiguous, Case::dense(2, 70, 197).causal()),
+        (DType::F32, Offset(1), Case::dense(2, 49, 49).dropout(0.1)),
+    ];
+    let cases = cases.map(|(dtype, arrangement, case)| Case {
+        bias: Some(Table { arrangement, ..Table::full(dtype) }),
+        ..case.trained()
+    });
+    target.each(cases, |trial| {
+        trial.verify_training();
+        let plan = trial.run_backward().to_string();
+        assert!(!plan.contains("dbias repacked"), "{plan}");
+    });
+}
+
+/// Swin's windows, whose gradient stays in registers; and biases along each axis, in dense and packed batches.
+pub fn a_broadcast_bias_keeps_its_bits(target: Target) {
+    let (runs, scale) = if target == Target::Gpu { (20, 30) } else { (2, 1) };
+    let table =
+        |bits: u8, dtype| Some(Table { varies: [0, 1, 2, 3].map(|axis| bits >> axis & 1 == 1), ..Table::full(dtype) });
+    let windows =
+        Case { mask: table(0b1101, DType::Bool), ..Case::dense(9 * scale, 49, 49).heads(3, 3).widths(32, 32) };
+    let long = Case::dense(2 * scale, 70, 270).heads(4, 2).widths(104, 8);
+    let ragged = packed(&[40, 0, 70].repeat(scale), &[190, 5, 33].repeat(scale)).widths(16, 16).causal();
+    let cases = [(0b1110, &windows), (0b1101, &windows), (0b1110, &long), (0b0101, &long), (0b1001, &ragged)];
+    let cases = cases.map(|(bits, case)| Case {
+        bias: table(bits, DType::BF16),
+        options: Options { deterministic: true, ..case.options },
+        ..case.clone().trained()
+    });
+    target.verify_training([Case { bias: table(0b1110, DType::F32), ..windows.trained() }]);
+    if target != Target::Cpu && !target.is_hopper() {
+        let data = &mut Trial::new(target, &cases[0]).data;
+        let error = cases[0].attention().plan(&target.device(0), &data.backward_tensors()).unwrap_err();
+        return assert!(error.to_string().starts_with("deterministic is set"), "{error}");
+    }
+    target.each(cases, |trial| {
+        trial.verify_training();
+        let first = trial.data.gradients[&DBias].clone();
+        for _ in 1..runs {
+            trial.run_backward();
+            assert!(first == trial.data.gradients[&DBias], "dbias changed");
+        }
+    });
 }
 
 /// Unfused attention is useless here, so the rule would excuse anything. Each row has one key, and so a weight of 1.

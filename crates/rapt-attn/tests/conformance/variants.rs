@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use rapt_attn::Operand::{DK, DSinks, DTable0, DTable1, K, Mask, Sinks, V};
-use rapt_attn::{Align, DType, Error, Expr, Options, Pass, Place};
+use rapt_attn::{Align, DType, Expr, Options, Place};
 
 use crate::buffer::Arrangement::*;
 use crate::case::{Backward, Case, PEAKED, Side, Table};
@@ -12,37 +12,32 @@ use crate::target::{Target, Trial};
 
 type TurnOn = fn(&mut Case, &mut Rng);
 
-/// Each option's name, and how to turn it on with a random value.
-const VARIANTS: [(&str, TurnOn); 7] = [
-    ("window", |case, rng| {
+/// How to turn each option on with a random value.
+const VARIANTS: [TurnOn; 7] = [
+    |case, rng| {
         let sizes = [Some(0), Some(1), Some(17), Some(63), Some(128), Some(300), Some(usize::MAX), None];
         case.options.window =
             if one_in(rng, 4) { (Some(40), None) } else { (pick(rng, &sizes), pick(rng, &sizes[..7])) };
-    }),
-    ("chunk", |case, rng| case.options.chunk = Some(pick(rng, &[1, 5, 32, 64, 100, 257, usize::MAX]))),
-    ("softcap", |case, rng| case.options.softcap = Some(pick(rng, &[0.5, 5.0, 30.0, 50.0]))),
-    ("alibi_slopes", |case, rng| case.modifiers.slopes = Some(rng.bool())),
-    ("sinks", |case, _| case.modifiers.sinks = true),
-    ("score_mod", |case, rng| {
+    },
+    |case, rng| case.options.chunk = Some(pick(rng, &[1, 5, 32, 64, 100, 257, usize::MAX])),
+    |case, rng| case.options.softcap = Some(pick(rng, &[0.5, 5.0, 30.0, 50.0])),
+    |case, rng| case.modifiers.slopes = Some(rng.bool()),
+    |case, _| case.modifiers.sinks = true,
+    |case, rng| {
         use ScoreMod::*;
         case.modifiers.score_mod = Some(pick(rng, &[Relative, Relative, Tempered, Smooth, Replaced]));
-    }),
-    ("mask_mod", |case, rng| {
+    },
+    |case, rng| {
         use MaskMod::*;
         case.modifiers.mask_mod = Some(pick(rng, &[Prefix, Document, Neighbourhood, Dilated]));
-    }),
+    },
 ];
 
-/// Whether the target has kernels for an option. Its random cases then draw that, and it is no longer to be refused.
-fn has(target: Target, pass: Pass, option: &str) -> bool {
-    !target.is_hopper() || pass == Pass::Forward || !["window", "chunk"].contains(&option)
-}
-
-/// Turns on about a third of the variants that the target has.
-pub fn varied(target: Target, mut case: Case) -> Case {
+/// Turns on about a third of the variants.
+pub fn varied(mut case: Case) -> Case {
     let rng = &mut Rng::with_seed(case.seed.rotate_left(17));
-    for (name, turn_on) in VARIANTS {
-        if one_in(rng, 3) && has(target, if case.backward.is_some() { Pass::Backward } else { Pass::Forward }, name) {
+    for turn_on in VARIANTS {
+        if one_in(rng, 3) {
             turn_on(&mut case, rng);
         }
     }
@@ -56,25 +51,13 @@ pub fn varied(target: Target, mut case: Case) -> Case {
 
 pub fn every_variant_with_every_option(target: Target) {
     let (unpaged, paged) = (random::structures(target, 8, 70), random::structures(target, 9, 30).map(random::paged));
-    let cases = random::at_random_sizes(target, unpaged.chain(paged).map(|case| varied(target, case)));
+    let cases = random::at_random_sizes(target, unpaged.chain(paged).map(varied));
     target.verify(cases.into_iter().filter(random::has_yardstick));
 }
 
 pub fn every_variant_in_training(target: Target) {
-    let structures = random::structures(target, 10, 60).map(|case| varied(target, random::trained(case)));
+    let structures = random::structures(target, 10, 60).map(|case| varied(random::trained(case)));
     target.verify_training(random::training_cases(target, structures));
-}
-
-pub fn variants_without_kernels_are_refused(target: Target) {
-    for (name, turn_on) in VARIANTS.into_iter().filter(|(name, _)| !has(target, Pass::Backward, name)) {
-        let mut case = Case::dense(1, 8, 8).trained();
-        turn_on(&mut case, &mut Rng::with_seed(0));
-        let (data, device) = (&mut Trial::new(target, &case).data, target.device(0));
-        assert_eq!(
-            case.attention().plan(&device, &data.backward_tensors()).unwrap_err(),
-            Error::Unsupported(format!("{name} has no GPU kernel yet; only the CPU runs it"))
-        );
-    }
 }
 
 /// Units that start at different keys, and each way in which a table reaches shared memory.

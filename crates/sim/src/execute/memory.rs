@@ -129,10 +129,11 @@ impl Executor<'_> {
         self.shared_addresses(address, CHUNK)
     }
 
-    pub(super) fn store_matrix(&mut self, to: Address, values: &[Register]) -> Result {
+    pub(super) fn store_matrix(&mut self, to: Address, values: &[Register], transposed: bool) -> Result {
         let rows = self.matrix_rows(to, values.len())?;
         for (&register, rows) in values.iter().zip(rows.chunks(8)) {
             let words = self.read::<u32>(Source::Register(register))?.map(u32::to_le_bytes);
+            let words = if transposed { transpose(words) } else { words };
             for (&address, row) in rows.iter().zip(words.chunks(4)) {
                 self.touch_shared(address, CHUNK, Use::Write)?.copy_from_slice(row.as_flattened());
             }
@@ -147,14 +148,18 @@ impl Executor<'_> {
             for (&address, row) in rows.iter().zip(words.chunks_mut(4)) {
                 row.as_flattened_mut().copy_from_slice(self.touch_shared(address, CHUNK, Use::Read)?);
             }
-            let element = |row: usize, column: usize| words.as_flattened().as_chunks::<2>().0[8 * row + column];
-            let turned = |lane: usize| {
-                let [[a, b], [c, d]] = [0, 1].map(|row| element(lane % 4 * 2 + row, lane / 4));
-                [a, b, c, d]
-            };
-            let words = if transposed { lanewise(turned) } else { words };
+            let words = if transposed { transpose(words) } else { words };
             self.write(register, &words.map(u32::from_le_bytes))?;
         }
         Ok(())
     }
+}
+
+/// An 8×8 matrix of 16-bit elements, two in each lane, turned over.
+fn transpose(words: [[u8; 4]; WARP]) -> [[u8; 4]; WARP] {
+    let element = |row: usize, column: usize| words.as_flattened().as_chunks::<2>().0[8 * row + column];
+    lanewise(|lane| {
+        let [[a, b], [c, d]] = [0, 1].map(|row| element(lane % 4 * 2 + row, lane / 4));
+        [a, b, c, d]
+    })
 }

@@ -107,7 +107,7 @@ impl Executor<'_> {
             Op::CounterWait { at, least } => return self.counter_wait(at, least),
             Op::CounterRead { dst, at } => self.atomic_add(dst, at, Source::Constant(0)),
             Op::CounterRaise { at } => return self.counter_raise(at),
-            Op::StoreMatrix { to, ref values } => self.store_matrix(to, values),
+            Op::StoreMatrix { to, ref values, transposed } => self.store_matrix(to, values, transposed),
             Op::LoadMatrix { ref dst, from, transposed } => self.load_matrix(dst, from, transposed),
 
             Op::Shuffle { mode, dst, value, lane } => self.shuffle(mode, dst, value, lane),

@@ -25,8 +25,9 @@ use rapt_ptx::*;
 pub use engine::Engine;
 pub use sweep::{Owner, Role, Sum, Sweep};
 
+use super::bias_gradient::BiasGradient;
 use super::dropout::Dropout;
-use super::scores::{Captured, Scores};
+use super::scores::Scores;
 use super::{Call, Structure};
 use notes::Notes;
 use output::Output;
@@ -51,7 +52,7 @@ struct Cta<'a> {
     notes: Option<Notes>,
     relay: Relay,
     scores: Scores,
-    dbias: Option<Captured>,
+    dbias: Option<BiasGradient>,
     dropout: Option<Dropout>,
     output: Output,
 }
@@ -100,7 +101,7 @@ impl<'a> Cta<'a> {
                 .map(|_| Ring::new(shared, sweep.slots, sweep.slot_bytes(structure), warps / rings))
                 .collect(),
             relay: Relay::declare(shared, sweep),
-            dbias: has_dbias.then(|| Captured::declare(parameters, structure, Operand::DBias)),
+            dbias: has_dbias.then(|| BiasGradient::declare(parameters, structure)),
             dropout: Dropout::declare(parameters, structure),
             output: Output::declare(parameters, structure, sweep),
             notes,

@@ -29,16 +29,6 @@ impl Captured {
         U64::join([index.cast(), var(0)]).cast::<i64>() * self.elements.stride(axis)
     }
 
-    /// Adds a block to the entries of its scores. It is zero wherever it overhangs.
-    pub fn add(&self, block: &Accumulator, patch: Patch) {
-        for row in 0..2 {
-            let (entries, last) = self.row(patch, row);
-            for (index, value) in block.row(row).into_iter().enumerate() {
-                add_unless_zero(entries.at(patch.column(index).min(last)), value);
-            }
-        }
-    }
-
     /// Starts reading one score's entry.
     pub fn fetch_one(&self, patch: Patch, row: usize, index: usize) -> U32 {
         let (entries, last) = self.row(patch, row);

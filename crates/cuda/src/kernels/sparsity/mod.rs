@@ -2,6 +2,8 @@
 
 pub mod survey;
 
+use std::ops::Range;
+
 use rapt_core::{BlockMap, Masking, Operand, Problem, Span};
 use rapt_ptx::*;
 
@@ -34,6 +36,11 @@ fn layout(call: &Call, masking: Masking) -> BlockMap {
 /// The binary logarithm of the keys that each bit stands for, in a sequence of this length.
 fn bit_keys(keys: I32) -> I32 {
     keys.gt(1 << 23).select(18, keys.gt(1 << 18).select(WORD_KEYS, WORD_KEYS - 5))
+}
+
+/// The lowest `count` bits of a word, whatever the count.
+pub fn bits_below(count: I32) -> U32 {
+    (var(1u32) << count.max(0).cast::<u32>()) - 1
 }
 
 /// One mask's map.
@@ -91,6 +98,17 @@ impl Sparsity {
         })
     }
 
+    /// The words that have the blocks of these keys.
+    pub fn words_of(keys: &Range<I32>) -> Range<I32> {
+        keys.start >> WORD_KEYS..(keys.end + ((1 << WORD_KEYS) - 1)) >> WORD_KEYS
+    }
+
+    /// Their bits in the `index`th word.
+    pub fn bits_of(keys: &Range<I32>, index: I32) -> U32 {
+        let before = |key: I32| bits_below((key >> BlockMap::SIDE.ilog2() as i32) - index * 32);
+        keys.start.lt(keys.end).select(before(keys.end + (BlockMap::SIDE as i32 - 1)) ^ before(keys.start), 0)
+    }
+
     /// Whether heads may differ in their blocks.
     pub fn is_by_head(&self) -> Pred {
         self.maps.iter().fold(var(false), |any, map| any | map.heads.value.gt(1))
@@ -110,7 +128,7 @@ impl Blocks {
     /// that they keep all of. Both are clear past the sequence's end; where position hides a block, they mean nothing.
     pub fn words(&self, index: I32) -> [U32; 2] {
         let blocks = (self.keys + (BlockMap::SIDE as i32 - 1)) >> BlockMap::SIDE.ilog2() as i32;
-        let inside = (var(1u32) << (blocks - index * 32).max(0).cast::<u32>()) - 1;
+        let inside = bits_below(blocks - index * 32);
         let words = [var(inside), inside & if self.is_complete { u32::MAX } else { 0 }];
         when(inside.gt(0), || {
             let shift = bit_keys(self.keys) - WORD_KEYS;

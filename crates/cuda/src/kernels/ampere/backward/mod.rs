@@ -17,10 +17,11 @@ pub use layout::Layout;
 
 use super::loader::Loader;
 use super::reserve;
+use crate::kernels::bias_gradient::BiasGradient;
 use crate::kernels::dropout::{self, Dropout};
 use crate::kernels::ledger::{Ledger, Numbering};
 use crate::kernels::schedule::{Batch, Lockstep, ragged};
-use crate::kernels::scores::{Captured, Scores};
+use crate::kernels::scores::Scores;
 use crate::kernels::sparsity::Sparsity;
 use crate::kernels::{Call, Structure};
 use gradients::Gradient;
@@ -51,7 +52,7 @@ struct Cta<'a> {
     keeps_order: Pred,
     scores: Scores,
     sparsity: Option<Sparsity>,
-    dbias: Option<Captured>,
+    dbias: Option<BiasGradient>,
     dropout: Option<Dropout>,
     /// Dropout's. The gradients of the scores are divided by it, which spares each a product.
     gain: F32,
@@ -96,7 +97,7 @@ impl<'a> Cta<'a> {
             keeps_order: parameters.scalar(|call| i32::from(call.problem().deterministic)).gt(0),
             scores: Scores::declare(parameters, structure),
             sparsity: Sparsity::declare(parameters, structure),
-            dbias: structure.has(Operand::DBias).then(|| Captured::declare(parameters, structure, Operand::DBias)),
+            dbias: structure.has(Operand::DBias).then(|| BiasGradient::declare(parameters, structure)),
             dropout: Dropout::declare(parameters, structure),
             gain: dropout::declare_gain(parameters),
         }

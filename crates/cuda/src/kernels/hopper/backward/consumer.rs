@@ -4,6 +4,8 @@ use rapt_ptx::*;
 
 use super::Cta;
 use super::dq::Dq;
+use super::record::{Field, Flag};
+use super::solo::Summaries;
 use super::step::{Consumer, Progress, QUERIES};
 use crate::kernels::hopper::seat;
 use crate::kernels::schedule::UNIT_ROWS;
@@ -19,22 +21,24 @@ impl Cta<'_> {
         let consumer = Consumer {
             cta: self,
             units: self.q.ring.receiver(),
+            tables: self.tables.readers(),
             ready: self.solo.as_ref().map(|solo| solo.ready.receiver()),
+            writer: self.solo.as_ref().filter(|_| !sweep.has_assistant).map(|solo| solo.writer(self, warp)),
             ds: self.ds.map(|ring| (ring.sender(), ring.receiver())),
             dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
+            carried: sweep.carries_bias.then(|| Accumulator::zeros(QUERIES)),
+            group,
             warp_row: group * UNIT_ROWS + row,
         };
         let packer = self.outbox.packer(self.outbox.staging.unwrap_or(self.outbox.ring), group, row);
         let (keys, values) = (self.k.ring.receiver(), self.v.as_ref().map(|v| v.ring.receiver()));
 
-        // With two slots dQ lags a step behind, so that no consumer waits for the other's part of dS.
-        let lag = if sweep.dq && !sweep.has_assistant { sweep.ds_slots as i32 - 1 } else { 0 };
         self.scheduler.each_tile(|tile| {
             let dk = sweep.dk.then(|| Accumulator::zeros(shapes.k.columns));
             let dv = sweep.dv.then(|| Accumulator::zeros(shapes.v.columns));
-            let own_steps = tile.steps_of(group).uniform();
-            let plain_steps = tile.plain_steps_of(group).uniform();
-            let is_first = tile.rank().uniform().eq(0);
+            let plain_steps = tile.plain_steps(group);
+            let plain_steps = plain_steps.start.uniform()..plain_steps.end.uniform();
+            consumer.writer.iter().for_each(|writer| writer.start_tile(tile));
             let (k, mut v) = (keys.wait(), values.as_ref().map(Receiver::wait));
             let dq = Dq { cta: self, tile, k: shapes.k.at(k.data()), packer: &packer };
             let held_k = sweep.holds[0].then(|| dq.k.read(consumer.warp_row));
@@ -48,53 +52,97 @@ impl Cta<'_> {
             let mut progress = Progress {
                 tile,
                 plain_steps,
-                is_first,
-                first_summary: sweep.is_solo.then(|| self.summary_of(tile, var(0))),
-                dropout: consumer.dropout.map(|dropout| dropout.of_head(tile.sequence(), tile.step(var(0)).head)),
+                solo: sweep.is_solo.then(|| Summaries::of(tile)),
+                dropout: consumer
+                    .dropout
+                    .map(|dropout| dropout.of_head(tile.sequence(), tile.get(Field::KvHead) * self.scheduler.group())),
                 k: held_k.as_ref().map_or_else(|| own_rows(dq.k), Lhs::Registers),
                 v: held_v.as_ref().map(Lhs::Registers).or(v.as_ref().map(|v| own_rows(shapes.v.at(v.data())))),
                 dk: dk.clone(),
                 dv: dv.clone(),
             };
-            let mut run = |start: I32, end: I32, queries| {
-                for_each(start, end, 1, |index| {
-                    consumer.step(&mut progress, index, queries);
-                    consumer.finish_step(&dq, index - lag);
-                })
-            };
-            let narrow_steps = var(0);
-            // Without an assistant, registers are too scarce for a second form of the step.
-            if sweep.has_assistant {
-                let is_narrow = ((tile.extent().queries - 1) & (UNIT_ROWS - 1)).lt(NARROW_QUERIES as i32);
-                narrow_steps.set(is_narrow.select(self.scheduler.group().min(own_steps), 0).uniform());
-                run(var(0), narrow_steps, NARROW_QUERIES);
-            }
-            run(narrow_steps, own_steps, QUERIES);
+            let own_end = consumer.take_own_steps(&mut progress, &dq);
             sync_warp();
+            let solo = progress.solo;
             v.into_iter().for_each(Filled::release);
 
             let steps = tile.steps().uniform();
-            for_each(own_steps, steps + lag, 1, |index| {
-                when(index.lt(steps), || consumer.sit_out_step(is_first));
-                consumer.finish_step(&dq, index - lag);
+            for_each(own_end, steps + consumer.lag(), 1, |index| {
+                when(index.lt(steps), || consumer.sit_out_step(tile, solo, index));
+                consumer.finish_step(&dq, index);
             });
             k.release();
+            consumer.writer.iter().for_each(|writer| writer.end_tile(tile));
 
             let scaled = [(dk, Some(self.scores.scale * self.gain)), (dv, self.dropout.as_ref().map(|_| self.gain))];
             let gradients = scaled.into_iter().filter_map(|(sums, factor)| {
                 sums.inspect(|sums| factor.into_iter().for_each(|factor| sums.scale_rows([factor; 2])))
             });
             packer.pack_keys(gradients, tile, tile.first_key() + consumer.warp_row);
+            if let Some(carried) = &consumer.carried {
+                rarely(tile.is(Flag::EndsRun).any_in_warp(), || {
+                    consumer.add_to_bias(tile, var(0), carried);
+                    carried.update(|_, _, _| var(0.0));
+                });
+            }
         });
     }
 }
 
 impl Consumer<'_> {
-    /// Computes the warpgroup's part of the `index`th step's dQ, if there is such a step and it has one.
+    /// Goes through the steps up to the last that may see the warpgroup's keys, and returns their number.
+    fn take_own_steps(&self, progress: &mut Progress, dq: &Dq) -> I32 {
+        let (scheduler, tile) = (&self.cta.scheduler, progress.tile);
+        let own = tile.own_steps(self.group);
+        let end = if scheduler.itinerary.is_some() { tile.steps() } else { own.end }.uniform();
+        if scheduler.itinerary.is_some() || scheduler.sight.has_first_key() {
+            let (index, start) = (var(0), own.start.uniform());
+            let is_own =
+                || tile.stop(index).map_or_else(|| index.ge(start), |stop| stop.is_seen_by(self.group).any_in_warp());
+            // A product that lies in only one side of a branch would be serialised.
+            repeat(|exit| {
+                repeat(|exit| {
+                    exit.when(index.ge(end));
+                    exit.when(is_own());
+                    self.sit_out_step(tile, progress.solo, index);
+                    self.finish_step(dq, index);
+                    index.set(index + 1);
+                });
+                exit.when(index.ge(end));
+                self.step(progress, index, QUERIES);
+                self.finish_step(dq, index);
+                index.set(index + 1);
+            });
+            return end;
+        }
+        let mut run = |start: I32, end: I32, queries| {
+            for_each(start, end, 1, |index| {
+                self.step(progress, index, queries);
+                self.finish_step(dq, index);
+            })
+        };
+        let narrow_steps = var(0);
+        // Without an assistant, registers are too scarce for a second form of the step.
+        if self.cta.sweep.has_assistant {
+            let is_narrow = ((tile.extent().queries - 1) & (UNIT_ROWS - 1)).lt(NARROW_QUERIES as i32);
+            narrow_steps.set(is_narrow.select(scheduler.group().min(end), 0).uniform());
+            run(var(0), narrow_steps, NARROW_QUERIES);
+        }
+        run(narrow_steps, end, QUERIES);
+        end
+    }
+
+    /// With two slots dQ lags a step behind, so that no consumer waits for the other's part of dS.
+    fn lag(&self) -> i32 {
+        let sweep = self.cta.sweep;
+        if sweep.dq && !sweep.has_assistant { sweep.ds_slots as i32 - 1 } else { 0 }
+    }
+
+    /// Computes the warpgroup's part of the dQ that is due after the `index`th step, if it has one.
     fn finish_step(&self, dq: &Dq, index: I32) {
         let Some((_, receiver)) = self.ds.as_ref().filter(|_| !self.cta.sweep.has_assistant) else { return };
-        let group = dq.packer.group;
-        let compute = |chunks: &[_]| dq.compute(index, receiver.wait(), chunks, |_| group);
-        when(index.ge(0), || self.cta.outbox.with_chunks(group, index, compute, || receiver.skip()));
+        let index = index - self.lag();
+        let compute = |chunks: &[_]| dq.compute(index, receiver.wait(), chunks, |_| self.group);
+        when(index.ge(0), || self.cta.outbox.with_chunks(self.group, dq.tile.turn(index), compute, || receiver.skip()));
     }
 }

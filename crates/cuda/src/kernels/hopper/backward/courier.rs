@@ -10,7 +10,7 @@ use std::ops::Range;
 use rapt_ptx::*;
 
 use super::Cta;
-use super::tiles::KeyTile;
+use super::record::{Flag, KeyTile};
 use crate::kernels::schedule::UNIT_ROWS;
 use crate::kernels::summary::COLUMN_BYTES;
 
@@ -25,13 +25,16 @@ struct Courier<'a> {
     owed: I32,
     /// What the next step's counter held a while ago. Looking ahead keeps a trip to memory out of the way.
     seen: I32,
+    /// Its end of the ring of dS, if it stores that as the bias's gradient.
+    ds: Option<Receiver>,
 }
 
 impl Cta<'_> {
     /// The whole job of that thread.
     pub(super) fn send(&self, outbox: I32) {
         let sender = self.outbox.ring.nth(outbox).sender();
-        let courier = Courier { cta: self, outbox, slot: sender.acquire(), sender, owed: var(-1), seen: var(0) };
+        let ds = self.ds.filter(|_| self.mirror.is_some()).map(Ring::receiver);
+        let courier = Courier { cta: self, outbox, slot: sender.acquire(), sender, owed: var(-1), seen: var(0), ds };
 
         let staging = self.outbox.staging.map(|ring| {
             let sender = ring.nth(outbox).sender();
@@ -44,12 +47,22 @@ impl Cta<'_> {
             if self.sweep.dq {
                 courier.seen.set(0);
                 for_each(0, tile.steps(), 1, |index| {
-                    self.outbox.with_chunks(outbox, index, |chunks| courier.send_step(tile, index, chunks), || {});
+                    let pass = || courier.ds.iter().for_each(Receiver::skip);
+                    self.outbox.with_chunks(
+                        outbox,
+                        tile.turn(index),
+                        |chunks| courier.send_step(tile, index, chunks),
+                        pass,
+                    );
                 });
+                if self.scheduler.sum_mask.is_some() {
+                    // Nobody fetches a stretch's last shares, and the next stretch stores over them.
+                    when(tile.is(Flag::EndsStretch), await_stores);
+                }
             }
             for panels in self.outbox.key_parcels() {
                 let store =
-                    |slot| self.outbox.store(slot, &panels, tile.key_rows(), tile.first_key() + outbox * UNIT_ROWS);
+                    |slot| self.outbox.store(slot, &panels, tile.stored_rows(), tile.first_key() + outbox * UNIT_ROWS);
                 match &staging {
                     Some((sender, slot)) => {
                         courier.settle();
@@ -72,7 +85,7 @@ impl Courier<'_> {
     /// Sends these chunks of the `index`th step's dQ.
     fn send_step(&self, tile: KeyTile, index: I32, chunks: &[Range<u32>]) {
         let (cta, Vacant { data, full, .. }) = (self.cta, &self.slot);
-        let (entry, rank) = (tile.entry(index), tile.rank());
+        let (entry, rank) = (tile.entry(index), tile.earlier_tiles(index));
         let bytes = |columns: &Range<u32>| columns.len() as u32 * COLUMN_BYTES;
         let look_ahead = |columns: &Range<u32>| {
             if Some(columns) == chunks.last() {
@@ -84,6 +97,7 @@ impl Courier<'_> {
                 full.arrive();
                 if *columns == chunks[0] {
                     self.settle();
+                    self.mirror(tile, index);
                     self.await_tiles(entry, rank.min(cta.patience));
                 }
                 let send = |add| store_bulk(cta.ledger.entry(entry).sums(columns.start), *data, bytes(columns), add);
@@ -101,6 +115,7 @@ impl Courier<'_> {
                 branch(rank.eq(0), || full.arrive(), fetch);
                 if *columns == chunks[0] {
                     self.settle();
+                    self.mirror(tile, index);
                 }
                 let (panels, step) =
                     (cta.outbox.dq.as_ref().expect("dq is wanted").panels(columns.clone()), tile.step(index));
@@ -108,7 +123,12 @@ impl Courier<'_> {
                 dispatch(&self.sender, store, || look_ahead(columns));
             }
         };
-        branch(index.lt(tile.shared_steps()), add_to_sum, finish_sum);
+        branch(tile.is_shared(index), add_to_sum, finish_sum);
+    }
+
+    fn mirror(&self, tile: KeyTile, index: I32) {
+        let only = (!self.cta.outbox.alternates()).then_some(self.outbox);
+        self.cta.mirror.iter().zip(&self.ds).for_each(|(mirror, ds)| mirror.store(tile, index, ds.wait(), only));
     }
 
     fn counter(&self, entry: I32) -> Global {
@@ -119,8 +139,9 @@ impl Courier<'_> {
     fn look_ahead(&self, tile: KeyTile, index: I32) {
         if !self.cta.sweep.is_solo {
             let next = index + (1 + i32::from(self.cta.outbox.alternates()));
-            when(next.lt(tile.steps()) & tile.rank().gt(0), || {
-                self.seen.set(self.counter(tile.entry(next)).read_count())
+            when(next.lt(tile.steps()), || {
+                self.seen.set(0);
+                when(tile.follows(next), || self.seen.set(self.counter(tile.entry(next)).read_count()));
             });
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rapt_ptx::*;
 
 use super::outbox::Packer;
-use super::tiles::KeyTile;
+use super::record::KeyTile;
 use super::{Cta, Sweep};
 
 /// What a warpgroup needs to compute and pack dQ for a tile's steps.
@@ -25,11 +25,12 @@ impl Cta<'_> {
         await_earlier_grids();
         self.scheduler.each_tile(|tile| {
             writer.iter().for_each(|writer| writer.start_tile(tile));
+            writer.iter().for_each(|writer| writer.prepare(tile, var(0)));
             let k = keys.wait();
             let dq = Dq { cta: self, tile, k: self.shapes.k.at(k.data()), packer: &packer };
             for_each(0, tile.steps().uniform(), 1, |index| {
                 writer.iter().for_each(|writer| writer.prepare(tile, index + 1));
-                dq.compute(index, ds.wait(), &self.outbox.chunks, |chunk| self.outbox.owner(index, chunk));
+                dq.compute(index, ds.wait(), &self.outbox.chunks, |chunk| self.outbox.owner(tile.turn(index), chunk));
             });
             k.release();
             writer.iter().for_each(|writer| writer.end_tile(tile));
@@ -43,8 +44,13 @@ impl Dq<'_> {
         let (cta, mut slot) = (self.cta, Some(slot));
         for (chunk, columns) in chunks.iter().enumerate() {
             let ds = cta.shapes.ds.at(slot.as_ref().expect("the last chunk releases it").data());
-            let product = multiply_turned(cta.structure.half, ds, self.k.columns(columns.clone()));
-            let is_last = index.ge(self.tile.shared_steps()).any_in_warp();
+            let (half, k, sum) =
+                (cta.structure.half, self.k.columns(columns.clone()), Accumulator::undefined(columns.len() as u32));
+            let product = match cta.sweep.mirrors_bias {
+                true => multiply_all(half, &sum, &[(Lhs::Shared(ds), k)], false, false),
+                false => multiply_turned(half, ds, k),
+            };
+            let is_last = (!self.tile.is_shared(index)).any_in_warp();
             let (dq, outbox) = (product.wait(), owner(chunk));
             slot.take_if(|_| chunk + 1 == chunks.len()).into_iter().for_each(Filled::release);
             branch(

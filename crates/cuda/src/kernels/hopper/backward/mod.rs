@@ -7,31 +7,38 @@ mod consumer;
 mod courier;
 mod dq;
 mod gradient;
+mod itinerary;
 mod loaders;
+mod mirror;
 mod order;
 mod outbox;
+mod record;
+mod runs;
 mod solo;
 mod step;
 mod sweep;
+mod tables;
 mod tiles;
 
 use rapt_core::Operand;
 use rapt_ptx::*;
 
 pub use order::Skew;
-pub use sweep::Sweep;
+pub use runs::Runs;
+pub use sweep::{Sweep, Timing};
 
 use super::{Feed, WARPS_PER_GROUP};
 use crate::kernels::addressing::Tiles;
+use crate::kernels::bias_gradient::BiasGradient;
 use crate::kernels::dropout::{self, Dropout};
 use crate::kernels::ledger::Ledger;
-use crate::kernels::scores::{Captured, Scores};
-
+use crate::kernels::scores::Scores;
 use crate::kernels::{Call, Structure};
+use mirror::Mirror;
 use outbox::Outbox;
-
 use solo::Solo;
 use sweep::Shapes;
+use tables::Tables;
 use tiles::Scheduler;
 
 /// What all of a CTA's warps share.
@@ -53,13 +60,16 @@ struct Cta<'a> {
     /// Comes free when the loader turns to the latest tile's step that has `lead` more after it.
     pace: Ring,
     lead: I32,
-    /// The transposed gradients of a step's scores, on their way to whoever computes dQ.
+    /// The gradients of a step's scores, on their way to whoever computes dQ.
     ds: Option<Ring>,
     outbox: Outbox,
     /// The most tiles that one waits for before it adds to a unit's sum.
     patience: I32,
     scores: Scores,
-    dbias: Option<Captured>,
+    tables: Tables,
+    /// The gradient of the bias leaves through one of these, if it is wanted.
+    dbias: Option<BiasGradient>,
+    mirror: Option<Mirror>,
     dropout: Option<Dropout>,
     /// Dropout's. The gradients of the scores are divided by it, which spares each a product.
     gain: F32,
@@ -71,8 +81,8 @@ pub fn generate(structure: &Structure, sweep: Sweep, index: usize) -> Program<Ca
     record("rapt_backward", crew.threads(), 1, |parameters, shared| {
         let cta = Cta::declare(parameters, shared, structure, sweep, index);
         let produce = |warp: I32| {
-            let copy = || branch(warp.eq(1), || cta.load(), || cta.send(warp - 2));
-            branch(warp.eq(0), || cta.schedule(), || when(elect(), copy));
+            let copy = || branch(warp.eq(1), || cta.load(), || when(elect(), || cta.send(warp - 2)));
+            branch(warp.eq(0), || cta.schedule(), copy);
         };
         crew.assign_roles(shared, [&produce, &|warp| cta.consume(warp), &|warp| cta.assist(warp)]);
     })
@@ -88,8 +98,9 @@ impl<'a> Cta<'a> {
     ) -> Self {
         let (shapes, warps) = (sweep.shapes(structure), Sweep::CONSUMERS * WARPS_PER_GROUP);
         let all_warps = warps + WARPS_PER_GROUP * u32::from(sweep.has_assistant);
-        let ds_readers =
-            if sweep.has_assistant || sweep.chunks(structure).len() == 1 { WARPS_PER_GROUP } else { warps };
+        let outboxes_each = if sweep.chunks(structure).len() == 1 { 1 } else { Sweep::CONSUMERS };
+        let ds_readers = WARPS_PER_GROUP * if sweep.has_assistant { 1 } else { outboxes_each }
+            + u32::from(sweep.mirrors_bias) * outboxes_each;
         let mut feed = |operand, shape: TileShape, slots, bytes| Feed {
             tiles: Tiles::declare(parameters, operand, shape),
             ring: Ring::new(shared, slots, bytes, if operand == Operand::K { all_warps } else { warps }),
@@ -116,8 +127,10 @@ impl<'a> Cta<'a> {
                 all_warps + 1 + Sweep::CONSUMERS,
             ),
             scores: Scores::declare(parameters, structure),
-            dbias: (sweep.dbias && structure.has(Operand::DBias))
-                .then(|| Captured::declare(parameters, structure, Operand::DBias)),
+            tables: Tables::declare(parameters, shared, structure, sweep),
+            dbias: (sweep.dbias && structure.has(Operand::DBias) && !sweep.mirrors_bias)
+                .then(|| BiasGradient::declare(parameters, structure)),
+            mirror: sweep.mirrors_bias.then(|| Mirror::declare(parameters, shapes.ds)),
             dropout: Dropout::declare(parameters, structure),
             gain: dropout::declare_gain(parameters),
             structure,

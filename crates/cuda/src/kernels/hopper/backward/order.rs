@@ -58,9 +58,7 @@ impl Order {
     /// Runs `body` on the stream and rank of each tile that this CTA draws.
     pub fn each(&self, body: impl FnOnce(I32, I32)) {
         repeat(|exit| {
-            let ticket = var(0);
-            when(lane().eq(0), || ticket.set(self.counter.fetch_add(1)));
-            let ticket = ticket.uniform();
+            let ticket = draw(self.counter);
             exit.when(ticket.ge(self.streams * self.ranks.value));
             let (in_rounds, round_tiles) = (ticket - self.early_tiles, self.rounds * self.ranks.value);
             let (round, rank) = self.ranks.divide(in_rounds.max(0));
@@ -86,4 +84,11 @@ impl Order {
     fn start(&self, rank: I32) -> I32 {
         ((self.ranks.value - 1 - rank) * self.pitch) >> FRACTION
     }
+}
+
+/// The next ticket, in a whole warp.
+pub fn draw(counter: Global) -> I32 {
+    let ticket = var(0);
+    when(lane().eq(0), || ticket.set(counter.fetch_add(1)));
+    ticket.uniform()
 }

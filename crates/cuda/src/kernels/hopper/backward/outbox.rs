@@ -8,7 +8,7 @@ use rapt_ptx::*;
 
 use super::Sweep;
 use super::gradient::Gradient;
-use super::tiles::KeyTile;
+use super::record::KeyTile;
 use crate::kernels::addressing::{Rows, Tiles};
 use crate::kernels::hopper::WARPS_PER_GROUP;
 use crate::kernels::{Call, Structure};
@@ -62,16 +62,16 @@ impl Outbox {
         self.chunks.len() == 1
     }
 
-    /// The outbox for the `chunk`th parcel of the `index`th step. It is the same in all tiles.
-    pub fn owner(&self, index: I32, chunk: usize) -> I32 {
-        if self.alternates() { index & 1 } else { var(chunk as i32 & 1) }
+    /// The outbox for the `chunk`th parcel of the step that has this [turn](KeyTile::turn).
+    pub fn owner(&self, turn: I32, chunk: usize) -> I32 {
+        if self.alternates() { turn & 1 } else { var(chunk as i32 & 1) }
     }
 
-    /// Runs `body` on the chunks of the `index`th step that go through this outbox, or `otherwise` if none does.
-    pub fn with_chunks(&self, outbox: I32, index: I32, body: impl Fn(&[Range<u32>]), otherwise: impl FnOnce()) {
+    /// Runs `body` on the chunks of that step that go through this outbox, or `otherwise` if none does.
+    pub fn with_chunks(&self, outbox: I32, turn: I32, body: impl Fn(&[Range<u32>]), otherwise: impl FnOnce()) {
         let from = |first: usize| self.chunks[first..].iter().step_by(2).cloned().collect::<Vec<_>>();
         let second = || if self.alternates() { otherwise() } else { body(&from(1)) };
-        branch(self.owner(index, 0).eq(outbox), || body(&from(0)), second);
+        branch(self.owner(turn, 0).eq(outbox), || body(&from(0)), second);
     }
 
     /// The panels in each of a consumer's parcels of dK and dV, each with its first column.
@@ -84,7 +84,7 @@ impl Outbox {
     pub fn store(&self, slot: Shared, panels: &[(&Tiles, u32)], rows: Rows, first: I32) {
         when(first.lt(rows.count), || {
             for (place, (tiles, column)) in self.places(slot).zip(panels) {
-                tiles.store(self.panel.at(&place), rows, first, *column);
+                tiles.store(self.panel.at(&place), rows, first, *column as i32);
             }
         });
     }
@@ -118,7 +118,7 @@ impl Packer<'_> {
     /// Packs the finished chunk of the `index`th step's dQ from `first_column` on, multiplied by `scale`.
     pub fn pack_total(&self, outbox: I32, dq: &Accumulator, first_column: u32, tile: KeyTile, index: I32, scale: F32) {
         let (gradient, step) = (self.outbox.dq.as_ref().expect("dq is wanted"), tile.step(index));
-        let follows = tile.rank().gt(0).any_in_warp();
+        let follows = tile.follows(index).any_in_warp();
         self.pack(outbox, |slot| {
             when(follows, || {
                 dq.add_dumped(self.part(slot, dq));
@@ -135,7 +135,7 @@ impl Packer<'_> {
     pub fn pack_keys(&self, sums: impl Iterator<Item = Accumulator>, tile: KeyTile, first_key: I32) {
         let gradients = self.outbox.by_keys.iter().zip(sums);
         let panels: Vec<_> = gradients
-            .flat_map(|(gradient, sums)| gradient.write_or_split(&sums, tile.key_rows(), first_key, 0))
+            .flat_map(|(gradient, sums)| gradient.write_or_split(&sums, tile.stored_rows(), first_key, 0))
             .collect();
         for panels in panels.chunks(self.outbox.key_panels) {
             self.pack(self.group, |slot| self.write(slot, panels));

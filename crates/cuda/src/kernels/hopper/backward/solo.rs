@@ -1,12 +1,13 @@
-//! How a CTA that has its streams to itself summarises their units, so that no kernel need run before it.
+//! How a CTA that has its tiles' units to itself summarises them, so that no kernel need run before it.
 //!
-//! The scheduling warp starts the summaries of the next stream from its statistics. In a stream's first tile, the rows
-//! of out follow each unit into shared memory, and the assistant multiplies them with dO a step ahead of the consumers.
+//! The scheduling warp starts the summaries of the next tile's fresh units from their statistics. On a unit's first
+//! visit its rows of out follow it into shared memory, and are multiplied with dO: by the assistant, a step ahead of
+//! the consumers, or else by the first of those.
 
 use rapt_core::Operand;
 use rapt_ptx::*;
 
-use super::tiles::KeyTile;
+use super::record::{Field, Flag, KeyTile};
 use super::{Cta, Sweep};
 use crate::kernels::addressing::Tiles;
 use crate::kernels::hopper::{Feed, WARPS_PER_GROUP};
@@ -16,13 +17,26 @@ use crate::kernels::{Call, Structure};
 pub struct Solo<'a> {
     summariser: Summariser<'a>,
     pub out: Feed,
-    /// A slot stands for one of the two tables of a stream's summaries, and is filled once they are started.
+    /// A slot stands for the summaries of a stream's units or, along a band, of a tile's. It is filled once they are started.
     pub tables: Ring,
     /// Its slots are empty, and say that the next step's summary is complete.
     pub ready: Ring,
 }
 
-/// The assistant's side.
+/// The fields of a tile's record that say where its summaries lie, and which are yet to be completed.
+#[derive(Clone, Copy)]
+pub struct Summaries {
+    pub origin: I32,
+    pub fresh_steps: I32,
+}
+
+impl Summaries {
+    pub fn of(tile: KeyTile) -> Self {
+        Self { origin: tile.get(Field::Origin).uniform(), fresh_steps: tile.get(Field::FreshSteps).uniform() }
+    }
+}
+
+/// The side of the warps that complete summaries.
 pub struct Writer<'a> {
     cta: &'a Cta<'a>,
     solo: &'a Solo<'a>,
@@ -50,15 +64,20 @@ impl<'a> Solo<'a> {
                 tiles: Tiles::declare(parameters, Operand::Out, shape),
                 ring: Ring::new(shared, sweep.out_slots(), shape.bytes(), WARPS_PER_GROUP),
             },
-            tables: Ring::new(shared, 2, 0, WARPS_PER_GROUP),
+            tables: Ring::new(shared, 2, 0, WARPS_PER_GROUP * if sweep.has_assistant { 1 } else { Sweep::CONSUMERS }),
             ready: Ring::written_by(WARPS_PER_GROUP, shared, 2, 0, Sweep::CONSUMERS * WARPS_PER_GROUP),
         }
     }
 
-    /// Starts all the summaries of a stream, and zeroes the dQ that no tile will write, in a whole warp.
-    pub(super) fn start_stream(&self, cta: &Cta, tile: KeyTile, table: Vacant) {
-        for_each(0, tile.units(), 1, |index| {
-            let (step, summary) = (tile.step(index), cta.summary_of(tile, index));
+    /// Whether the tile has a table of its own to wait for, in a whole warp.
+    pub(super) fn opens_table(tile: KeyTile) -> Pred {
+        if tile.scheduler.sight.has_first_key() { var(true) } else { tile.get(Field::Rank).uniform().eq(0) }
+    }
+
+    /// Starts the summaries of a tile's fresh units, and zeroes the dQ that no tile will write, in a whole warp.
+    pub(super) fn start_summaries(&self, cta: &Cta, tile: KeyTile, table: Vacant) {
+        for_each(0, tile.get(Field::FreshSteps), 1, |index| {
+            let (step, summary) = (tile.step(index), cta.summary_of(tile.get(Field::Origin) + index));
             let (rows, places) = (tile.query_rows(step), [lane(), lane() + WARP as i32]);
             let started =
                 places.map(|place| (place, self.summariser.statistics(rows, step.first_query + place).start()));
@@ -70,7 +89,7 @@ impl<'a> Solo<'a> {
         table.hand_over();
     }
 
-    /// For the assistant's `warp`th warp.
+    /// For the `warp`th warp of the assistant, or of the consumers.
     pub(super) fn writer(&'a self, cta: &'a Cta<'a>, warp: I32) -> Writer<'a> {
         Writer {
             cta,
@@ -86,21 +105,21 @@ impl<'a> Solo<'a> {
 }
 
 impl Cta<'_> {
-    /// The summary of the `index`th step's unit, in a solo sweep.
-    pub(super) fn summary_of(&self, tile: KeyTile, index: I32) -> Summary {
-        Summary::nth(self.summaries, tile.table() * Sweep::SOLO_UNITS as i32 + index)
+    /// The summary of the unit that has this number, in a solo sweep.
+    pub(super) fn summary_of(&self, number: I32) -> Summary {
+        Summary::nth(self.summaries, number & (2 * Sweep::SOLO_UNITS as i32 - 1))
     }
 }
 
 impl Writer<'_> {
     pub fn start_tile(&self, tile: KeyTile) {
-        when(tile.rank().uniform().eq(0), || drop(self.tables[0].wait()));
-        self.prepare(tile, var(0));
+        when(Solo::opens_table(tile), || drop(self.tables[0].wait()));
     }
 
-    /// Consumers have read a stream's summaries once its last dS is here.
+    /// Consumers have read a tile's summaries once its last dS is here.
     pub fn end_tile(&self, tile: KeyTile) {
-        when(tile.is_last().any_in_warp(), || self.tables[1].wait().release());
+        let closes_table = tile.is(Flag::EndsStretch).any_in_warp() | tile.scheduler.sight.has_first_key();
+        when(closes_table, || self.tables[1].wait().release());
     }
 
     /// Completes the summary of the tile's `index`th step, if there is such a step and it needs that.
@@ -111,12 +130,13 @@ impl Writer<'_> {
             sync_warp();
             out.release();
             when(self.twin.eq(0), || {
-                let summary = self.cta.summary_of(tile, index);
+                let summary = self.cta.summary_of(tile.get(Field::Origin) + index);
                 summary.write(self.row, &self.solo.summariser.finish(summary.row(self.row), product));
             });
             self.ready.acquire().hand_over();
         };
-        when(index.lt(tile.steps().uniform()), || branch(tile.rank().uniform().eq(0), complete, || self.units.skip()));
+        let is_fresh = index.lt(tile.get(Field::FreshSteps).uniform());
+        when(index.lt(tile.steps().uniform()), || branch(is_fresh, complete, || self.units.skip()));
     }
 
     /// The product of the thread's row of two tiles. Both have one layout, with zeros for padding, so the order of a

@@ -3,12 +3,14 @@
 use std::fmt;
 use std::ops::Range;
 
-use rapt_core::Problem;
+use rapt_core::{Operand, Problem};
 use rapt_ptx::device::Swizzle;
 use rapt_ptx::{SharedMemory, TileShape};
 
+use super::itinerary;
 use crate::kernels::hopper::{Crew, fits_shared};
 use crate::kernels::schedule::UNIT_ROWS;
+use crate::kernels::tables::TableLayout;
 use crate::kernels::{Structure, summary};
 
 /// One pass over all scores: which gradients it computes, and how it divides the work.
@@ -17,17 +19,27 @@ pub struct Sweep {
     pub dq: bool,
     pub dk: bool,
     pub dv: bool,
+    /// Whether it computes the gradients of the bias and of the tables that functions read.
     pub dbias: bool,
-    /// Whether one CTA takes all of a stream's tiles and summarises its units, so that no kernel need run before.
-    /// It needs an assistant.
+    /// Whether a CTA takes all the tiles that visit its units, and summarises those, so that no kernel need run before.
     pub is_solo: bool,
-
+    /// Whether CTAs keep to [runs](super::runs) of streams.
+    pub has_runs: bool,
+    /// Whether the bias's gradient is dS as that lies in shared memory; or else is summed in registers over a run.
+    pub mirrors_bias: bool,
+    pub carries_bias: bool,
+    /// Whether a score's gradient passes the expression unchanged.
+    pub is_additive: bool,
+    pub timing: Timing,
     /// Whether a further warpgroup computes dQ, so that the consumers never stop for it.
     pub has_assistant: bool,
     /// What shared memory holds: units of queries, tiles of keys, and steps' gradients of scores.
     pub stages: u32,
     pub key_slots: u32,
     pub ds_slots: u32,
+    /// Steps' entries of the bias and the mask, for this many keys. With none, they are read from global memory.
+    pub table_slots: u32,
+    pub table_keys: u32,
     /// The columns of dQ that leave at once.
     pub chunk: u32,
     /// The panels of dK and dV that leave at once, if an assistant has the outboxes.
@@ -35,6 +47,17 @@ pub struct Sweep {
     /// Whether a consumer keeps its keys, and its values, in registers, which spares shared memory's bandwidth.
     pub holds: [bool; 2],
     pub swizzle: Swizzle,
+}
+
+/// When a step starts computing dP. The sooner it does, the more registers it needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Timing {
+    /// Together with the scores.
+    Early,
+    /// Once they are modified.
+    Middle,
+    /// Once they are weights.
+    Late,
 }
 
 /// The tiles of each matrix.
@@ -53,7 +76,7 @@ impl Sweep {
     /// Warpgroups that compute, 64 keys each. Each has an outbox, and each outbox a courier.
     pub(super) const CONSUMERS: u32 = 2;
     pub const TILE_KEYS: u32 = Self::CONSUMERS * UNIT_ROWS as u32;
-    /// The most units that a solo sweep's streams may have.
+    /// The most units that a tile of a solo sweep may visit.
     pub const SOLO_UNITS: u32 = 8;
 
     /// The units of a stream, if every slot is used.
@@ -72,13 +95,15 @@ impl Sweep {
             self.ds_slots * ds.bytes() * u32::from(self.dq),
             Self::CONSUMERS * self.outbox_bytes(structure),
             Self::CONSUMERS * self.staged_panels * panel.bytes(),
+            self.table_slots * self.tables(structure).map(|(_, layout)| layout.bytes()).sum::<u32>(),
+            u32::from(!structure.maps.is_empty()) * self.records(structure) * itinerary::LIST_BYTES,
         ])
     }
 
     /// The first warpgroup has more to do than forward's, so it gives up only the registers that wide sums need.
     pub(super) fn crew(self, structure: &Structure) -> Crew {
         let columns = u32::from(self.dk) * structure.qk_width + u32::from(self.dv) * structure.v_width;
-        let has_extra_work = structure.modifies_scores() || structure.has_dropout;
+        let has_extra_work = self.timing == Timing::Late;
         // Sums of an odd multiple of 8 columns leave gaps between the registers.
         let has_gaps = [structure.qk_width, structure.v_width].iter().any(|width| width.div_ceil(8) % 2 == 1);
         let is_tight = self.dk && self.dv && (columns > 128 && has_extra_work || columns > 224 && has_gaps);
@@ -88,6 +113,18 @@ impl Sweep {
             (false, _) => (if is_tight { 24 } else { 40 }, None),
         };
         Crew { consumers: Self::CONSUMERS, producer_registers, assistant_registers }
+    }
+
+    /// The tables that go through shared memory.
+    pub(super) fn tables(self, structure: &Structure) -> impl Iterator<Item = (Operand, TableLayout)> {
+        let layout =
+            move |table| Some((table, TableLayout::of(structure, table, [UNIT_ROWS as u32, self.table_keys])?));
+        [Operand::Bias, Operand::Mask].into_iter().filter(move |_| self.table_slots > 0).filter_map(layout)
+    }
+
+    /// The tiles that may be announced at once. A ring whose length is a power of two takes fewer registers to follow.
+    pub(super) fn records(self, structure: &Structure) -> u32 {
+        if self.stages == 1 && !structure.maps.is_empty() { 2 } else { 4 }
     }
 
     /// Whether the gradients of the scores are needed.
@@ -125,7 +162,10 @@ impl Sweep {
             dout: shape(unit, structure.v_width),
             k: shape(Self::TILE_KEYS, structure.qk_width),
             v: shape(Self::TILE_KEYS, structure.v_width),
-            ds: TileShape { rows: Self::TILE_KEYS, columns: unit, swizzle: Swizzle::B128 },
+            ds: match self.mirrors_bias {
+                true => TileShape::holding(unit, Self::TILE_KEYS, Swizzle::B128),
+                false => TileShape::holding(Self::TILE_KEYS, unit, Swizzle::B128),
+            },
             panel: shape(unit, self.swizzle.columns()),
         }
     }
@@ -136,6 +176,6 @@ impl fmt::Display for Sweep {
         let wanted = [(self.dq, "dq "), (self.dk, "dk "), (self.dv, "dv "), (self.dbias, "dbias ")];
         wanted.into_iter().filter(|(is_wanted, _)| *is_wanted).try_for_each(|(_, name)| f.write_str(name))?;
         write!(f, "in {UNIT_ROWS}x{} tiles, {} stages", Self::TILE_KEYS, self.stages)?;
-        f.write_str(if self.is_solo { ", one CTA to a head" } else { "" })
+        f.write_str(if self.is_solo { ", solo" } else { "" })
     }
 }

@@ -104,7 +104,7 @@ fn store_through(buffer: Shared, tiles: &Tiles, part: &Fragments, rows: Rows, fi
     tile.write(var(0), part);
     sync_warp();
     when(elect(), || {
-        tiles.store(tile, rows, first_row, first_column);
+        tiles.store(tile, rows, first_row, first_column as i32);
         commit_stores();
     });
 }
