@@ -264,7 +264,7 @@ impl TableTiles {
             (self.last[1] - corner.key + 1).min(layout.row_bytes as i32 / layout.entry_bytes()) * layout.entry_bytes();
         let (last_row, items) =
             (self.last[0] - corner.query, PERIOD.min(layout.queries as i32) * layout.pitch() / CHUNK_BYTES);
-        for_each(lane(), items, WARP as i32, |item| {
+        let copy = |item: I32| {
             let (row, chunk) = chunks.divide(item);
             let start = first.plus(row.min(last_row).widen() * stride);
             let offset = chunk * CHUNK_BYTES - within_chunk(start.0);
@@ -277,7 +277,9 @@ impl TableTiles {
                 }
                 copy_chunk(tile.plus(item * CHUNK_BYTES).plus(further * layout.pitch()), from, exists.select(bytes, 0));
             }
-        });
+        };
+        // If lanes left this loop at different times, the assembler might not make them meet again.
+        for_each(0, items, WARP as i32, |first| when((first + lane()).lt(items), || copy(first + lane())));
     }
 
     fn first_row(&self, elements: &Elements, corner: Corner) -> Global {

@@ -239,11 +239,8 @@ impl<'a> Work<'a> {
             false => most_key_tiles(problem, tile_keys) as usize,
         };
         let ctas = pieces.min(workers);
-        // Along a band, a tile meets the units of the one before it only after those that it is the first to see.
-        let head_start = if self.reach < self.units { 2 * problem.group() } else { 0 };
-        let delay = (HANDOVER_CLOCKS / self.step_clocks - head_start as f64).max(0.0);
         // In the time of a handover, all CTAs together get through this many streams.
-        let pitch = delay * ctas as f64 / (ranks as f64 * self.tile);
+        let pitch = HANDOVER_CLOCKS / self.step_clocks * ctas as f64 / (ranks as f64 * self.tile);
         // Causal tiles average half the steps, so it takes twice as many to fill the time of the longest.
         let is_uneven = (problem.visibility.causal || self.is_mapped) && self.reach == self.units;
         let round = (1 + usize::from(is_uneven)) * ctas;

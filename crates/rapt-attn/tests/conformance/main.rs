@@ -67,6 +67,7 @@ macro_rules! suite {
             variants::windows_and_chunks_lie_where_documented,
             training::gradients_of_one_tile,
             training::gradients_of_several_tiles,
+            training::any_choice_of_gradients,
             training::short_sequences_take_one_launch,
             training::gradients_in_every_order_of_tiles,
             training::narrow_bands_take_one_launch,

@@ -21,6 +21,15 @@ pub fn gradients_of_several_tiles(target: Target) {
     target.verify_training([case.clone(), case.causal().dropout(0.2)]);
 }
 
+/// At this width all of a step's products have one shape, which an assembler has been known to mix up.
+pub fn any_choice_of_gradients(target: Target) {
+    let choice = |bits: u8| {
+        [DQ, DK, DV].into_iter().zip(0..).filter(move |(_, bit)| bits >> bit & 1 == 1).map(|(gradient, _)| gradient)
+    };
+    let backward = |bits| Some(Backward { gradients: choice(bits).collect(), ..Backward::default() });
+    target.verify_training((1..8).map(|bits| Case { backward: backward(bits), ..Case::dense(1, 130, 40).heads(1, 1) }));
+}
+
 /// Enough heads that each CTA takes several, whose summaries follow each other through shared memory.
 pub fn short_sequences_take_one_launch(target: Target) {
     let batch = if target == Target::Gpu { 132 } else { 6 };
