@@ -40,7 +40,7 @@ pub fn plan(problem: &Problem, structure: Structure, device: &Properties) -> Res
         attention: attention(problem, &structure, device)?,
         workspace: Workspace::new(problem, &structure, true, [ledger::entry_bytes(problem, false), entries])?,
         tiling: None,
-        family: crate::Family::of(device)?,
+        family: Family::of(device)?,
         decoding: None,
         multiprocessors: device.multiprocessors,
         structure,

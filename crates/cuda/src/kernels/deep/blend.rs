@@ -30,10 +30,27 @@ pub(super) struct Blend<'a> {
 
 /// A block's weights, ready for the tensor cores.
 pub(super) struct Weights {
-    /// Each multiplies the rows' term of this index.
-    terms: Vec<(Fragments, usize)>,
+    /// For split rows: what the leading term leaves, that term for the rows' second, and that term for their first.
+    /// Small products come first, since each sum is truncated to the size that it has by then.
+    terms: Vec<Fragments>,
     /// For split rows, what the sums so far are to be multiplied by.
     carries: Option<[F32; 2]>,
+}
+
+impl Weights {
+    /// Room for those of so many split rows.
+    pub fn undefined(columns: u32) -> Self {
+        Self { terms: [columns; 3].map(Fragments::undefined).into(), carries: Some([(); 2].map(|()| F32::undefined())) }
+    }
+
+    pub fn set(&self, other: &Self) {
+        self.terms.iter().zip(&other.terms).for_each(|(own, other)| own.set(other));
+        self.carries.iter().zip(other.carries).for_each(|(own, other)| (0..2).for_each(|row| own[row].set(other[row])));
+    }
+
+    pub fn leading(&self) -> &Fragments {
+        &self.terms[self.terms.len() - 1]
+    }
 }
 
 impl<'a> Blend<'a> {
@@ -52,13 +69,14 @@ impl<'a> Blend<'a> {
         decays: Option<[F32; 2]>,
     ) -> Weights {
         let Some((peaks, note)) = self.peaks.zip(note) else {
-            return Weights { terms: vec![(weights.round(consumer.multiplier.half), 0)], carries: None };
+            return Weights { terms: vec![weights.round(consumer.multiplier.half)], carries: None };
         };
         let (side, columns) = (self.sum.side(), weights.columns());
-        let (magnitudes, has_lossy_row) = (note.magnitudes(side, columns), note.has_lossy_row(side).any_in_warp());
+        let magnitudes = note.magnitudes(side, columns);
+        let if_lossy = |body: &dyn Fn()| (!step.is_plain).then(|| rarely(note.has_lossy_row(side).any_in_warp(), body));
         let weights = weights.map(|weight, _, index| weight * magnitudes[index].abs());
         let largest = weights.map(|weight, _, _| weight.abs()).reduce_rows(F32::max);
-        rarely(has_lossy_row, || {
+        if_lossy(&|| {
             let magnitudes = note.magnitudes(side, columns);
             let counted =
                 weights.map(|weight, _, index| weight.abs() * magnitudes[index].lt(0.0).select(LOSSY_SHARE, 1.0));
@@ -73,16 +91,14 @@ impl<'a> Blend<'a> {
         });
         let carries = rescalings.map(|(_, carry)| carry);
         weights.scale_rows(rescalings.map(|(scaling, _)| scaling));
-        rarely(has_lossy_row, || self.add_lossy_rows(consumer, step, note, &weights, carries));
+        if_lossy(&|| self.add_lossy_rows(consumer, step, note, &weights, carries));
 
         let (first, rest): (Vec<_>, Vec<_>) =
             weights.registers().as_chunks().0.iter().map(|&pair| split::split_pair(pair)).unzip();
         let second_term = U32::pack(Half::F16, [var(SECOND_TERM); 2]);
         let lesser = first.iter().map(|pair| pair.mul_halves(second_term)).collect();
         let rest = rest.into_iter().map(|pair| U32::pack(Half::F16, pair)).collect();
-        // Small products come first, since each sum is truncated to the size that it has by then.
-        let terms = [(rest, 0), (lesser, 1), (first, 0)].map(|(pairs, term)| (Fragments::from_pairs(pairs), term));
-        Weights { terms: terms.into(), carries: Some(carries) }
+        Weights { terms: [rest, lesser, first].map(Fragments::from_pairs).into(), carries: Some(carries) }
     }
 
     /// Adds each lossy row from the caller's elements, and zeroes its scaled `weights`. An own row that takes one in
@@ -120,12 +136,13 @@ impl<'a> Blend<'a> {
         });
     }
 
-    pub fn add(&self, consumer: &Consumer, stream: &mut Stream, Weights { terms, carries }: Weights) {
+    pub fn add(&self, consumer: &Consumer, stream: &mut Stream, Weights { terms, carries }: &Weights) {
         let side = self.sum.side();
         for sums in self.values.split(consumer.cta.sweep.piece) {
             stream.lend(side, |piece| {
                 let rows = consumer.cta.streamed(side).terms(piece, 0, sums.columns());
-                let factors = terms.iter().map(|(weights, term)| (Lhs::Registers(weights), rows[*term])).collect();
+                let factors =
+                    terms.iter().zip([0, 1, 0]).map(|(weights, term)| (Lhs::Registers(weights), rows[term])).collect();
                 let part = carries.map_or_else(|| sums.clone(), |_| Accumulator::undefined(sums.columns()));
                 consumer.multiplier.multiply(&[Product { sum: &part, factors, accumulates: carries.is_none() }], false);
                 if let Some(carries) = carries {

@@ -42,6 +42,8 @@ pub(super) struct Step<'a> {
     /// The streamed rows that position hides from none of the warp's.
     unhidden: &'a Range<I32>,
     dropout: Option<&'a HeadDropout>,
+    /// Whether the code being generated is only for blocks that need no [care](Consumer::needs_care).
+    pub is_plain: bool,
 }
 
 /// What turns a tile's scores into weights.
@@ -117,7 +119,8 @@ impl Consumer<'_> {
                 let query_head = if sweep.owner == Owner::Keys { head } else { tile.head(self.unit) };
                 let dropout = self.dropout.map(|seeded| seeded.of_head(tile.sequence(), query_head));
                 tile.each_block(head, Some(self.unit), |block| {
-                    let step = Step { tile, block, resident, own: &own, unhidden, dropout: dropout.as_ref() };
+                    let step =
+                        Step { tile, block, resident, own: &own, unhidden, dropout: dropout.as_ref(), is_plain: false };
                     self.step(&step, &weigher, &blends);
                 });
             });
@@ -134,57 +137,86 @@ impl Consumer<'_> {
     }
 
     fn step(&self, step: &Step, weigher: &Weigher, blends: &[Blend]) {
-        let cta = self.cta;
-        let mut stream = Stream::new(cta, self.role, &self.pieces);
-        let scores = cta.scores.block(self.patch(step), cta.sweep.block);
-        // Only forward has the registers to keep a table's entries while it multiplies.
-        let scores = if cta.sweep.pass == Pass::Forward && self.role.dots[0] {
-            scores.fetch(step.block.is_whole.is_none())
-        } else {
-            scores
-        };
-        let scaled = [0, 1].map(|side| self.role.dots[side].then(|| self.multiply(step, &mut stream, side)));
-        // The next tile's own rows can then load while this one ends.
-        step.tile
-            .is_last(step.block)
-            .into_iter()
-            .for_each(|is_last| rarely(is_last.any_in_warp(), || self.release_own_rows()));
-
-        let slot = self.notes.as_ref().map(Receiver::wait);
+        let (cta, slot) = (self.cta, self.notes.as_ref().map(Receiver::wait));
         let note = cta.notes.as_ref().zip(slot.as_ref()).map(|(notes, slot)| notes.read(slot));
-        let turn = self.turnstile.as_ref().map(|turnstile| turnstile.take(var(true)));
-        let dots = [0, 1].map(|side| scaled[side].as_ref().map(|scaled| self.restore(step, note, side, scaled)));
-        let (weights, decays) = match weigher {
-            Weigher::Softmax(softmax) => self.weigh(step, &scores, softmax, dots),
-            _ => (self.differentiate(step, scores, weigher, note, dots), None),
-        };
-        let prepare = |blend: &Blend| {
-            let weights = weights[blend.sum.side()].as_ref().expect("each sum has its weights");
-            blend.prepare(self, step, note, weights, decays)
-        };
-        let weights: Vec<Weights> = blends.iter().map(prepare).collect();
-        slot.into_iter().for_each(|slot| cta.release(slot));
-        turn.into_iter().for_each(Turn::pass);
+        let needs_care = note.filter(|_| cta.structure.is_single()).map(|note| self.needs_care(step, note));
+        let mut stream = Stream::new(cta, self.role, &self.pieces);
+        // Only forward has the registers to keep a table's entries while it multiplies.
+        let scores = (cta.sweep.pass == Pass::Forward && self.role.dots[0]).then(|| self.scores(step));
+        let scaled = [0, 1].map(|side| self.role.dots[side].then(|| self.multiply(step, &mut stream, side)));
 
-        blends.iter().zip(weights).for_each(|(blend, weights)| blend.add(self, &mut stream, weights));
+        let weigh = |step: &Step| {
+            let dots = [0, 1].map(|side| scaled[side].as_ref().map(|scaled| self.restore(step, note, side, scaled)));
+            let (weights, decays) = match weigher {
+                Weigher::Softmax(softmax) => self.weigh(step, scores.as_ref(), softmax, dots),
+                _ => (self.differentiate(step, weigher, note, dots), None),
+            };
+            let prepare = |blend: &Blend| {
+                let weights = weights[blend.sum.side()].as_ref().expect("each sum has its weights");
+                blend.prepare(self, step, note, weights, decays)
+            };
+            blends.iter().map(prepare).collect::<Vec<_>>()
+        };
+        let turn = self.turnstile.as_ref().map(|turnstile| turnstile.take(var(true)));
+        // Each branch stalls a warp that has its scheduler to itself, so nearly all split blocks take a form with none.
+        let weights = needs_care.map_or_else(
+            || weigh(step),
+            |needs_care| {
+                let weights: Vec<_> = blends.iter().map(|_| Weights::undefined(cta.sweep.block)).collect();
+                let set = |is_plain| {
+                    weights.iter().zip(weigh(&Step { is_plain, ..*step })).for_each(|(all, own)| all.set(&own))
+                };
+                branch(needs_care, || set(false), || set(true));
+                weights
+            },
+        );
+        turn.into_iter().for_each(Turn::pass);
+        slot.into_iter().for_each(|slot| cta.release(slot));
+        // The next tile's own rows can then load while this one ends.
+        step.tile.is_last(step.block).into_iter().for_each(|is_last| when(is_last, || self.release_own_rows()));
+
+        blends.iter().zip(&weights).for_each(|(blend, weights)| blend.add(self, &mut stream, weights));
         stream.finish();
+        if let Weigher::Softmax(softmax) = weigher {
+            softmax.find_lone_keys(weights[0].leading(), step.block.first);
+        }
+    }
+
+    /// Whether a block of split rows has a lossy or immoderate one, or may be partly hidden.
+    fn needs_care(&self, step: &Step, note: Note) -> Pred {
+        let streamed = (0..2).filter(|&side| self.role.uses(side) > 0).map(|side| note.has_lossy_row(side));
+        let own = step.own.iter().flatten().filter_map(Own::needs_care);
+        let reasons = streamed.chain(own).chain(step.block.is_whole.map(|is_whole| !is_whole));
+        reasons.fold(self.is_at_an_edge(step), |any, reason| any | reason).any_in_warp()
+    }
+
+    /// Whether position hides some of the block.
+    fn is_at_an_edge(&self, Step { block, unhidden, .. }: &Step) -> Pred {
+        block.first.lt(unhidden.start) | (block.first + self.cta.sweep.block as i32).gt(unhidden.end)
+    }
+
+    /// Starts reading what the block's expression needs, and its masks unless maps may spare that.
+    fn scores(&self, step: &Step) -> ScoreBlock<'_> {
+        let for_masks = self.cta.sweep.pass == Pass::Forward && step.block.is_whole.is_none();
+        self.cta.scores.block(self.patch(step), self.cta.sweep.block).fetch(for_masks)
     }
 
     /// Forward's weights for each side, and what earlier ones shrink by.
     fn weigh(
         &self,
         step: &Step,
-        scores: &ScoreBlock,
+        scores: Option<&ScoreBlock>,
         softmax: &Softmax,
         dots: [Option<Accumulator>; 2],
     ) -> ([Option<Accumulator>; 2], Option<[F32; 2]>) {
         let products = dots.into_iter().flatten().reduce(|a, b| a.map(|dot, row, index| dot + b.get(row, index)));
-        let block = products.inspect(|products| {
-            self.modify(step, scores, products);
-            self.link.send(products);
+        let block = products.zip(scores).map(|(products, scores)| {
+            self.modify(step, scores, &products);
+            self.link.send(&products);
+            products
         });
         let block = block.unwrap_or_else(|| self.link.receive(self.cta.sweep.block));
-        let (weights, decays) = softmax.step(&block, step.block.first);
+        let (weights, decays) = softmax.step(&block);
         ([None, Some(self.drop(step, &weights))], Some(decays))
     }
 
@@ -192,7 +224,6 @@ impl Consumer<'_> {
     fn differentiate(
         &self,
         step: &Step,
-        scores: ScoreBlock,
         weigher: &Weigher,
         note: Option<Note>,
         [products, dp]: [Option<Accumulator>; 2],
@@ -216,12 +247,12 @@ impl Consumer<'_> {
             // An expression's derivative needs the products, so both roles evaluate it.
             let products = products.inspect(|products| self.link.send(products));
             let products = products.unwrap_or_else(|| self.link.receive(columns));
-            let (block, scores) = (products.map(|product, _, _| var(product)), scores.fetch(false));
+            let (block, scores) = (products.map(|product, _, _| var(product)), self.scores(step));
             let slopes = self.modify(step, &scores, &block);
             (exponentiate(&block), Some((scores, products, slopes)))
         } else {
             let weights = products.map(|products| {
-                self.modify(step, &scores.fetch(false), &products);
+                self.modify(step, &self.scores(step), &products);
                 exponentiate(&products)
             });
             (weights.inspect(|weights| self.link.send(weights)).unwrap_or_else(|| self.link.receive(columns)), None)
@@ -267,11 +298,13 @@ impl Consumer<'_> {
     fn modify(&self, step: &Step, scores: &ScoreBlock, block: &Accumulator) -> Slopes {
         let slopes = scores.modify_with_slopes(block);
         match step.block.is_whole {
+            Some(_) if step.is_plain => {}
             Some(is_whole) => when(!is_whole, || scores.mask(block)),
             None => scores.mask(block),
         }
-        let (first, Range { start, end }) = (step.block.first, step.unhidden);
-        when(first.lt(*start) | (first + block.columns() as i32).gt(*end), || self.patch(step).hide(block));
+        if !step.is_plain {
+            when(self.is_at_an_edge(step), || self.patch(step).hide(block));
+        }
         slopes
     }
 

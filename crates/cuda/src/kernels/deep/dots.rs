@@ -34,6 +34,12 @@ struct Magnitudes {
     needs_care: Pred,
 }
 
+impl Own {
+    pub fn needs_care(&self) -> Option<Pred> {
+        self.split.as_ref().map(|split| split.needs_care)
+    }
+}
+
 impl Consumer<'_> {
     /// Starts on a tile's own rows of `side`.
     pub(super) fn own(&self, tile: Tile, side: usize) -> Own {
@@ -116,7 +122,11 @@ impl Consumer<'_> {
             scaled.scale_rows(own.signed.map(|magnitude| (magnitude.abs() * MODERATE_MAGNITUDE.recip()).max(1.0)));
             self.recompute(step, side, scaled, doubts);
         };
-        branch((own.needs_care | note.has_lossy_row(side)).any_in_warp(), restore_with_care, restore);
+        if step.is_plain {
+            restore();
+        } else {
+            branch((own.needs_care | note.has_lossy_row(side)).any_in_warp(), restore_with_care, restore);
+        }
         scaled.clone()
     }
 

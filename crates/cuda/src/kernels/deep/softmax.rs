@@ -2,8 +2,10 @@
 
 use std::f32::consts::LN_2;
 
+use rapt_ptx::ir::Half;
 use rapt_ptx::*;
 
+use super::split::UNSCALE;
 use crate::kernels::softmax::{Scale, Totals};
 
 /// The state of a thread's two rows.
@@ -12,18 +14,25 @@ pub(super) struct Softmax {
     max: [F32; 2],
     /// The thread's share of the sum of weights.
     sum: [F32; 2],
-    /// The thread's latest key that had a weight of 1, while its others in the block came to nothing.
+    /// Whether its weights of the latest block came to exactly 1, and the latest key that was found to be all of such a sum.
+    may_be_lone: Pred,
     lone_key: [I32; 2],
 }
 
 impl Softmax {
     pub fn new(scale: Scale) -> Self {
         let both = |value: f32| [var(value), var(value)];
-        Self { scale, max: both(f32::NEG_INFINITY), sum: both(0.0), lone_key: [var(-1), var(-1)] }
+        Self {
+            scale,
+            max: both(f32::NEG_INFINITY),
+            sum: both(0.0),
+            may_be_lone: var(false),
+            lone_key: [var(-1), var(-1)],
+        }
     }
 
-    /// The weights of the block from `first_key`, and what earlier ones shrink by.
-    pub fn step(&self, scores: &Accumulator, first_key: I32) -> (Accumulator, [F32; 2]) {
+    /// The weights of a block, and what earlier ones shrink by.
+    pub fn step(&self, scores: &Accumulator) -> (Accumulator, [F32; 2]) {
         let own_max = scores.reduce_rows(F32::max);
         let max = [0, 1].map(|row| own_max[row].reduce_quad(F32::max).max(self.max[row]));
         let references = max.map(|max| max.eq(f32::NEG_INFINITY).select(0.0, max));
@@ -35,15 +44,22 @@ impl Softmax {
             self.max[row].set(max[row]);
             self.sum[row].set(self.sum[row].mul_add(decays[row], sums[row]));
         }
-        rarely((sums[0].eq(1.0) | sums[1].eq(1.0)).any_in_warp(), || {
-            let own_key = first_key + Accumulator::first_column();
-            weights.map(|weight, row, index| {
-                let lone = self.lone_key[row];
-                lone.set(weight.eq(1.0).select(own_key + Accumulator::column_offset(index), lone));
-                weight
-            });
-        });
+        self.may_be_lone.set(sums[0].eq(1.0) | sums[1].eq(1.0));
         (weights, decays)
+    }
+
+    /// Looks at the `leading` terms of the latest block's scaled weights, where a lone key's is exactly the unit.
+    pub fn find_lone_keys(&self, leading: &Fragments, first_key: I32) {
+        rarely(self.may_be_lone.any_in_warp(), || {
+            let own_key = first_key + Accumulator::first_column();
+            for (index, pair) in leading.pairs().iter().enumerate() {
+                for (half, term) in pair.unpack(Half::F16).into_iter().enumerate() {
+                    let (lone, key) =
+                        (self.lone_key[index % 2], own_key + Accumulator::column_offset(index / 2 * 2 + half));
+                    lone.set(term.eq(UNSCALE.sqrt().recip()).select(key, lone));
+                }
+            }
+        });
     }
 
     pub fn totals(&self) -> Totals {
