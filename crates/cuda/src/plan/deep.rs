@@ -35,10 +35,12 @@ pub fn suits(problem: &Problem) -> bool {
 
 pub fn plan(problem: &Problem, structure: Structure, device: &Properties) -> Result<Plan> {
     let entries = if problem.pass == Pass::Backward { ledger::slabs(problem) * problem.heads() } else { 0 };
+    let attention = attention(problem, &structure, device)?;
+    let has_counters = problem.pass == Pass::Backward || attention.iter().any(|(_, grid)| grid.needs_counter);
     Ok(Plan {
         problem: problem.clone(),
-        attention: attention(problem, &structure, device)?,
-        workspace: Workspace::new(problem, &structure, true, [ledger::entry_bytes(problem, false), entries])?,
+        attention,
+        workspace: Workspace::new(problem, &structure, has_counters, [ledger::entry_bytes(problem, false), entries])?,
         tiling: None,
         family: Family::of(device)?,
         decoding: None,
@@ -61,7 +63,7 @@ fn attention(problem: &Problem, structure: &Structure, device: &Properties) -> R
         })?);
     }
     let launch = |(index, sweep): (usize, Sweep)| {
-        let grid = grid(problem, &sweep, device);
+        let grid = grid(problem, structure, &sweep, device);
         (Kind::Deep(structure.clone(), sweep, index), grid)
     };
     Ok(sweeps.into_iter().enumerate().map(launch).collect())
@@ -88,7 +90,7 @@ fn split(Plan { problem, structure, .. }: &Plan) -> Option<(Kind, u32)> {
     (ctas > 0).then(|| (Kind::Split(splits.collect()), ctas as u32))
 }
 
-fn grid(problem: &Problem, sweep: &Sweep, device: &Properties) -> Grid {
+fn grid(problem: &Problem, structure: &Structure, sweep: &Sweep, device: &Properties) -> Grid {
     let most_tiles = match sweep.owner {
         Owner::Keys => backward::most_key_tiles(problem, (sweep.units * UNIT_ROWS as u32) as usize),
         Owner::Queries => most_units(problem),
@@ -101,7 +103,10 @@ fn grid(problem: &Problem, sweep: &Sweep, device: &Properties) -> Grid {
     };
     let ctas = most_tiles.min(device.multiprocessors.into()) as u32;
     let interleaved_tiles = (1 + i32::from(problem.visibility.causal)) * ctas as i32;
-    Grid { ctas, long_sequence: long_sequence(problem), interleaved_tiles, needs_counter: true, ..Grid::default() }
+    // Forward's CTAs take equal tiles in turn.
+    let are_equal = structure.is_dense() && !structure.has_diagonal() && structure.maps.is_empty();
+    let needs_counter = !are_equal && most_tiles > ctas.into();
+    Grid { ctas, long_sequence: long_sequence(problem), interleaved_tiles, needs_counter, ..Grid::default() }
 }
 
 /// Chooses sweeps by structure alone, so that sizes neither compile anything nor change a row's bits.
@@ -211,6 +216,9 @@ impl Planner<'_> {
     /// The sweep with as many slots and pinned rows as there is room for, if it fits at all.
     fn fit(&self, mut sweep: Sweep) -> Option<Sweep> {
         let structure = self.structure;
+        if split::has_raw_queries(structure) && !sweep.is_resident {
+            return None;
+        }
         let room = self.shared_bytes.checked_sub(sweep.shared_bytes(structure))?;
         sweep.slots = (room / (sweep.rings() * sweep.slot_bytes(structure))).min(MOST_SLOTS);
         let (registers, can_pin) = (sweep.registers(), sweep.is_resident && split::terms(structure) == 2);

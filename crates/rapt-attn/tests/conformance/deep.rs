@@ -1,12 +1,13 @@
 //! Float32 over its whole range, and the gradients of wide heads.
 
 use fastrand::Rng;
-use rapt_attn::Operand::{DOut, K, Q, V};
+use rapt_attn::Operand::{DOut, K, Mask, Q, V};
 use rapt_attn::{DType, Operand, Options};
 
 use crate::buffer::Arrangement::{ColumnMajor, Offset};
-use crate::case::{Backward, Case, EXTREME, PEAKED, Side};
+use crate::case::{Backward, Case, EXTREME, PEAKED, Side, Table};
 use crate::data::Data;
+use crate::inference::assert_is_reported;
 use crate::random::{self, one_in, pick};
 use crate::target::{Target, Trial};
 use crate::variants;
@@ -31,7 +32,7 @@ pub fn float32_at_any_width(target: Target) {
 }
 
 pub fn wide_heads_in_training(target: Target) {
-    let widths = [(257, 257), (320, 64), (64, 384), (512, 512), (576, 512)];
+    let widths = [(257, 257), (320, 64), (64, 384), (512, 512), (576, 128)];
     let case = |(width, v_width)| Case::dense(1, 100, 130).heads(2, 1).widths(width, v_width).causal().trained();
     target.verify_training(widths.map(case).into_iter().chain([Case { dtype: DType::F16, ..case((512, 512)) }]));
 }
@@ -58,6 +59,42 @@ pub fn deep_rows_with_every_option(target: Target) {
     let paged = random::at_random_sizes(target, structures(20, 6, random::paged));
     target.verify(paged.into_iter().filter(random::has_yardstick));
     target.verify_training(random::training_cases(target, structures(21, 12, random::trained)));
+}
+
+pub fn deep_rows_in_empty_sequences(target: Target) {
+    let ragged = Case::of(Side { spare: [3, 70], ..Side::packed(&[70, 0, 9, 5]) }, Side::packed(&[90, 7, 0, 12]));
+    let dense = [[0, 5, 7], [2, 0, 7], [2, 5, 0]].map(|[batch, queries, keys]| Case::dense(batch, queries, keys));
+    let headless = [0, 2].map(|kv_heads| Case::dense(2, 5, 7).heads(0, kv_heads));
+    let cases = dense.into_iter().chain(headless).chain([ragged]).map(|case| case.widths(16, 16).trained());
+    target.verify_training(cases.map(|case| Case { dtype: DType::F32, ..case }));
+}
+
+/// Zero times NaN is NaN, so a block that was multiplied would show.
+pub fn deep_rows_skip_hidden_blocks(target: Target) {
+    let window = Options { window: (Some(100), Some(20)), ..Options::default() };
+    let wide = Case { dtype: DType::BF16, ..single(70, 630).widths(264, 24) };
+    let cases = [single(70, 630), wide].into_iter().flat_map(|case| {
+        [Case { mask: Some(Table::full(DType::Bool)), ..case.clone() }, Case { options: window, ..case }]
+    });
+    target.each(cases, |trial| {
+        if let Some(mask) = trial.data.inputs.get_mut(&Mask) {
+            mask.update(|[.., key], x| [0.0, 0.0, 0.0, 1.0, x][key / 128]);
+        }
+        [K, V]
+            .into_iter()
+            .for_each(|operand| amplify(&mut trial.data, operand, |key, _| if key < 384 { f64::NAN } else { 1.0 }));
+        trial.verify_training();
+    });
+}
+
+pub fn float32_reports_bad_entries(target: Target) {
+    let case =
+        Case { keys: Side::paged(&[90, 200, 70], 16, false), queries: Side::packed(&[1, 70, 5]), ..single(0, 0) };
+    target.each([Case { backward: None, ..case.causal() }], |trial| {
+        let index = trial.data.keys.table_index(1, 129);
+        assert_is_reported(target, trial, Operand::PageTable, index, -1, 1);
+        assert_is_reported(target, trial, Operand::SequsedK, [0, 0, 0, 2], 4000, 2);
+    });
 }
 
 /// Whole tensors at either end of the range, where every product that unfused attention takes is still finite.

@@ -175,7 +175,14 @@ pub fn reported(status: &Buffer) -> rapt_attn::Result<()> {
 }
 
 /// The host refuses the entry. A GPU gives that sequence NaN and the others their usual bits, and notes the fault.
-fn assert_is_reported(target: Target, trial: &mut Trial, operand: Operand, index: [usize; 4], value: i32, b: usize) {
+pub fn assert_is_reported(
+    target: Target,
+    trial: &mut Trial,
+    operand: Operand,
+    index: [usize; 4],
+    value: i32,
+    b: usize,
+) {
     trial.data = Data { status: Some(new_status()), ..Data::new(&trial.case) };
     let mut broken = trial.data.clone();
     broken.input(operand).set(index, value.into());

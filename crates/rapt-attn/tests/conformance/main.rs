@@ -94,6 +94,9 @@ macro_rules! suite {
             deep::float32_at_any_width,
             deep::wide_heads_in_training,
             deep::deep_rows_with_every_option,
+            deep::deep_rows_in_empty_sequences,
+            deep::deep_rows_skip_hidden_blocks,
+            deep::float32_reports_bad_entries,
             deep::float32_of_any_size,
             deep::float32_rows_of_unlike_sizes,
             deep::float32_columns_of_unlike_sizes,
@@ -188,6 +191,8 @@ mod ampere {
         training::deterministic_gradients_keep_their_bits,
         training::empty_sequences_and_axes_have_gradients,
         variants::every_variant_in_training,
+        deep::wide_heads_in_training,
+        deep::float32_at_any_width,
         append::appending_to_views_of_one_buffer,
         merge::merging_into_a_part,
     );

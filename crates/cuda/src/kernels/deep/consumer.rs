@@ -106,15 +106,12 @@ impl Consumer<'_> {
             if sweep.pass == Pass::Backward {
                 weigher = cta.output.own_summary(self, tile).map_or(Weigher::StreamedSummary, Weigher::OwnSummary);
             }
-            let mut own = [0, 1].map(|side| self.role.dots[side].then(|| self.own(tile, side)));
+            let magnitudes = [0, 1].map(|side| self.role.dots[side].then(|| self.own_magnitudes(tile, side)));
             let Range { start, end } = tile.seen_by_all(self.first_row(tile));
             let unhidden = &(start.uniform()..end.uniform());
             let slot = self.resident.as_ref().map(|[first, _]| cta.receive(first));
             let resident = slot.as_ref().map(Filled::data);
-            for (side, own) in own.iter_mut().enumerate().filter(|(side, _)| self.role.pins[*side]) {
-                let (Some(own), Some(resident)) = (own, resident) else { continue };
-                own.pinned = Some(self.resident_terms(resident, side)[0].read(self.multiplier.warp_row));
-            }
+            let own = [0, 1].map(|side| magnitudes[side].map(|magnitudes| self.own(side, magnitudes, resident)));
             tile.each_head(|head| {
                 let query_head = if sweep.owner == Owner::Keys { head } else { tile.head(self.unit) };
                 let dropout = self.dropout.map(|seeded| seeded.of_head(tile.sequence(), query_head));

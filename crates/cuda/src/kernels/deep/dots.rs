@@ -10,7 +10,8 @@ use super::Owner;
 use super::consumer::{Consumer, Step};
 use super::engine::Product;
 use super::notes::Note;
-use super::split::{SECOND_TERM, UNSCALE};
+use super::source::Source;
+use super::split::{self, SECOND_TERM, UNSCALE};
 use super::stream::Stream;
 use super::sweep::{depth, width};
 use super::tiles::{Tile, lowest_bit};
@@ -21,10 +22,13 @@ const LEAST_TRUSTED: f32 = 8.0;
 /// A dot times an own magnitude up to this, 2¹⁰⁰, cannot overflow before the other magnitude brings it back.
 const MODERATE_MAGNITUDE: f32 = (1u128 << 100) as f32;
 
+/// The named barrier at which the first unit's warps meet; the turnstile has those before.
+const FIRST_UNIT_BARRIER: i32 = 8;
+
 /// What a warp keeps of its own rows of one side.
 pub(super) struct Own {
     /// The leading term, if it is pinned.
-    pub pinned: Option<Fragments>,
+    pinned: Option<Fragments>,
     split: Option<Magnitudes>,
 }
 
@@ -41,19 +45,30 @@ impl Own {
 }
 
 impl Consumer<'_> {
-    /// Starts on a tile's own rows of `side`.
-    pub(super) fn own(&self, tile: Tile, side: usize) -> Own {
+    /// Starts reading the magnitudes of a tile's own rows of `side`, if the workspace has them.
+    pub(super) fn own_magnitudes(&self, tile: Tile, side: usize) -> Option<[F32; 2]> {
         let (source, tokens) = (self.cta.own(side), tile.own(self.unit));
-        let [first, second] = [0, 1].map(|row| source.magnitude(tokens, self.row(tile, row)));
-        let split = first.zip(second).map(<[F32; 2]>::from).map(|signed| {
+        Some([source.magnitude(tokens, self.row(tile, 0))?, source.magnitude(tokens, self.row(tile, 1))?])
+    }
+
+    /// Starts on those rows, once any that are `resident` have arrived.
+    pub(super) fn own(&self, side: usize, mut magnitudes: Option<[F32; 2]>, resident: Option<&Shared>) -> Own {
+        let (terms, warp_row) =
+            (resident.map(|resident| self.resident_terms(resident, side)), self.multiplier.warp_row);
+        if let Some(terms) = terms.as_ref().filter(|_| self.cta.own(side).is_raw()) {
+            magnitudes = Some(split::split_in_place(Source::raw_tile(terms), terms, warp_row));
+            publish_shared();
+            sync_some(self.unit + FIRST_UNIT_BARRIER, WARPGROUP);
+        }
+        let split = magnitudes.map(|signed| {
             let is_plain = signed.map(|magnitude| magnitude.ge(0.0) & magnitude.le(MODERATE_MAGNITUDE));
             Magnitudes { signed, needs_care: (!(is_plain[0] & is_plain[1])).any_in_warp() }
         });
-        Own { pinned: None, split }
+        Own { pinned: terms.filter(|_| self.role.pins[side]).map(|terms| terms[0].read(warp_row)), split }
     }
 
     /// The terms of the unit's resident rows of `side`.
-    pub(super) fn resident_terms<'a>(&self, resident: &'a Shared, side: usize) -> Vec<SharedTile<'a>> {
+    fn resident_terms<'a>(&self, resident: &'a Shared, side: usize) -> Vec<SharedTile<'a>> {
         let (structure, sweep) = (self.cta.structure, self.cta.sweep);
         self.own_terms(resident, sweep.resident_offset(structure, side), side, depth(structure, side))
     }

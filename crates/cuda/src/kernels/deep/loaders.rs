@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use rapt_ptx::*;
 
-use super::Cta;
 use super::source::is_gathered;
 use super::sweep::depth;
 use super::tiles::Tile;
+use super::{Cta, split};
 
 impl Cta<'_> {
     /// The whole job of the `warp`th of those warps.
@@ -23,10 +23,14 @@ impl Cta<'_> {
     fn schedule(&self) {
         let (structure, sweep) = (self.structure, self.sweep);
         let sender = self.resident.map(Ring::sender);
+        let bytes = match split::has_raw_queries(structure) {
+            true => sweep.units * sweep.shape(structure, true, 2 * depth(structure, 0)).bytes(),
+            false => sweep.resident_bytes(structure),
+        };
         self.scheduler.run(|tile| {
             let Some(sender) = &sender else { return };
             when(tile.has_blocks(), || {
-                self.fill(sender.acquire(), sweep.resident_bytes(structure), |slot| {
+                self.fill(sender.acquire(), bytes, |slot| {
                     for side in (0..2).filter(|&side| sweep.has_dots(side)) {
                         self.load_own(
                             slot,

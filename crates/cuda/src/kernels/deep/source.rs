@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rapt_core::Operand;
+use rapt_core::{DType, Operand, View};
 use rapt_ptx::*;
 
 use super::sweep::width;
@@ -21,8 +21,9 @@ pub struct Tokens {
 pub struct Source {
     route: Route,
     pages: Option<PageTable>,
-    /// The magnitudes of a split operand, and the operand as the caller gave it.
-    split: Option<[Elements; 2]>,
+    /// A float32 operand as the caller gave it, and its magnitudes if the workspace has its terms.
+    exact: Option<Elements>,
+    magnitudes: Option<Elements>,
     /// Its columns do not matter.
     shape: TileShape,
 }
@@ -45,9 +46,19 @@ impl Source {
         side: usize,
         is_own: bool,
     ) -> Self {
-        let (operand, width) = (sweep.operand(side, is_own), width(structure, side));
-        let (shape, is_split) = (sweep.shape(structure, is_own, width), structure.is_single());
-        let tensor = move |call: &Call| if is_split { split::part(operand, 0)(call) } else { call.tensor(operand) };
+        let (operand, is_single) = (sweep.operand(side, is_own), structure.is_single());
+        let has_terms = split::operands(structure).any(|split| split == operand);
+        // A raw element is moved as two of 16 bits.
+        let halves = if is_single && !has_terms { 2 } else { 1 };
+        let tensor = move |call: &Call| {
+            let (address, view) = if has_terms { split::part(operand, 0)(call) } else { call.tensor(operand) };
+            let ([entries, heads, tokens, width], [entry, head, token, _]) =
+                (view.shape, view.strides.map(|n| n.wrapping_mul(halves)));
+            let shape = [entries, heads, tokens, width * halves as usize];
+            (address, View { dtype: DType::F16, shape, strides: [entry, head, token, 1], ..view })
+        };
+        let width = halves as u32 * width(structure, side);
+        let shape = sweep.shape(structure, is_own, width);
         let is_paged = structure.paging.is_some() && matches!(operand, Operand::K | Operand::V);
         Self {
             route: match is_gathered(structure, sweep) {
@@ -55,23 +66,33 @@ impl Source {
                 false => Route::Tiles(Tiles::declare_at(parameters, tensor, shape)),
             },
             pages: is_paged.then(|| PageTable::declare(parameters, structure)),
-            split: is_split.then(|| {
-                let magnitudes = Elements::declare_at(parameters, split::part(operand, 1));
-                [magnitudes, Elements::declare_at(parameters, move |call| call.given(operand))]
-            }),
+            exact: is_single.then(|| Elements::declare_at(parameters, move |call| call.given(operand))),
+            magnitudes: has_terms.then(|| Elements::declare_at(parameters, split::part(operand, 1))),
             shape,
         }
+    }
+
+    /// Whether its rows arrive as float32.
+    pub fn is_raw(&self) -> bool {
+        self.exact.is_some() && self.magnitudes.is_none()
     }
 
     /// Each term's tile, where so many `columns` of all lie from `start` on.
     pub fn terms<'a>(&self, start: &'a Shared, offset: impl Value<i32>, columns: u32) -> Vec<SharedTile<'a>> {
         let shape = TileShape { columns: columns.next_multiple_of(8), ..self.shape };
         let first = shape.at(start).moved(offset);
-        [first].into_iter().chain(self.split.is_some().then(|| first.followed_by(shape))).collect()
+        [first].into_iter().chain(self.exact.is_some().then(|| first.followed_by(shape))).collect()
+    }
+
+    /// The tile in which whole raw rows arrive, in the place of these terms.
+    pub fn raw_tile<'a>(terms: &[SharedTile<'a>]) -> SharedTile<'a> {
+        terms[0].columns(0..2 * terms[0].shape().columns)
     }
 
     /// Starts filling `terms` with these columns of the rows from `first` on. The whole warp calls it.
     pub fn load(&self, terms: &[SharedTile], done: Barrier, tokens: Tokens, first: I32, columns: Range<u32>) {
+        let raw = [Self::raw_tile(terms)];
+        let (terms, columns) = if self.is_raw() { (&raw[..], 0..2 * columns.end) } else { (terms, columns) };
         let heads = (0..).map(|term| tokens.rows.head * terms.len() as i32 + term).zip(terms);
         match &self.route {
             Route::Tiles(tiles) => when(elect(), || {
@@ -91,9 +112,9 @@ impl Source {
         }
     }
 
-    /// A row's signed magnitude: zero outside `tokens`, and NaN on a page that does not exist.
+    /// A row's signed magnitude, if the workspace has it: zero outside `tokens`, and NaN on a page that does not exist.
     pub fn magnitude(&self, tokens: Tokens, token: I32) -> Option<F32> {
-        let ([magnitudes, _], place) = (self.split.as_ref()?, self.place(tokens, token));
+        let (magnitudes, place) = (self.magnitudes.as_ref()?, self.place(tokens, token));
         let magnitude: F32 = magnitudes.row(place.page, tokens.rows.head, place.row).start.load();
         let is_inside = token.ge(tokens.first) & token.lt(tokens.rows.count);
         Some(is_inside.select(place.is_bad.select(f32::NAN, magnitude), 0.0))
@@ -101,7 +122,7 @@ impl Source {
 
     /// A row of a split operand, as the caller gave it.
     pub fn exact_row(&self, tokens: Tokens, token: I32) -> ElementRow {
-        let ([_, given], place) = (self.split.as_ref().expect("the operand is split"), self.place(tokens, token));
+        let (given, place) = (self.exact.as_ref().expect("the operand is split"), self.place(tokens, token));
         given.row(place.page, tokens.rows.head, place.row)
     }
 

@@ -25,6 +25,9 @@ const LEAST_KEPT: f32 = 1.0 / 32768.0;
 /// If most of a row's elements are scaled to less, its magnitude would swamp the weights of rows that are like those.
 const DWARFED: f32 = 0.5;
 
+/// A consumer has the registers to split a row this wide.
+const WIDEST_RAW: u32 = 128;
+
 /// Four lanes share a row.
 const THREADS: u32 = 256;
 pub const ROWS_PER_CTA: usize = THREADS as usize / 4;
@@ -34,13 +37,19 @@ pub fn terms(structure: &Structure) -> u32 {
     1 + u32::from(structure.is_single())
 }
 
-/// The operands that are split.
+/// Whether consumers split their own queries, in shared memory. Forward reads each only once, so a copy would triple
+/// that traffic.
+pub fn has_raw_queries(structure: &Structure) -> bool {
+    let is_forward = Pass::of(&structure.dtypes) == Pass::Forward;
+    structure.is_single() && is_forward && structure.qk_width <= WIDEST_RAW && !structure.has(Operand::Qv)
+}
+
+/// The operands that the kernel splits.
 pub fn operands(structure: &Structure) -> impl Iterator<Item = Operand> {
-    let last = if Pass::of(&structure.dtypes) == Pass::Forward { Operand::Qv } else { Operand::DOut };
+    let is_split = |operand| structure.is_single() && !(operand == Operand::Q && has_raw_queries(structure));
     // The sweeps start with the keys, which then have the best chance to be in the cache.
-    [last, Operand::Q, Operand::V, Operand::K]
-        .into_iter()
-        .filter(|&operand| structure.is_single() && structure.has(operand))
+    let operands = [Operand::Qv, Operand::DOut, Operand::Q, Operand::V, Operand::K];
+    operands.into_iter().filter(move |&operand| is_split(operand) && structure.has(operand))
 }
 
 /// The layouts of a tensor's terms, where head `2h + t` is term `t` of head `h`, and of its magnitudes.
@@ -124,6 +133,30 @@ pub fn generate(splits: &[Split]) -> Program<Call> {
             });
             cta.set(cta - count);
         }
+    })
+}
+
+/// Turns the thread's two of a warp's `raw` rows, which are float32, into `terms`. The tiles start at one address.
+/// Returns the rows' signed magnitudes.
+pub(super) fn split_in_place(raw: SharedTile, terms: &[SharedTile], first_row: I32) -> [F32; 2] {
+    let (shape, quarter) = (terms[0].shape(), lane() & 3);
+    let chunk = |tile: SharedTile, row: I32, first: u32, own: I32| {
+        let chunks = shape.row_bytes() / CHUNK_BYTES as u32;
+        tile.chunk_address(row, own + (first % chunks) as i32).plus((first / chunks * shape.panel_bytes()) as i32)
+    };
+    [0, 1].map(|row| {
+        let (row, steps) = (first_row + Accumulator::row_in_warp(row), 0..shape.columns / 16);
+        let vectors: Vec<_> = steps.clone().map(|step| chunk(raw, row, 4 * step, quarter).load_all()).collect();
+        sync_warp();
+        let (vectors, magnitude) = split_row(&vectors);
+        for (step, vector) in steps.zip(vectors) {
+            for (term, &tile) in terms.iter().enumerate() {
+                chunk(tile, row, 2 * step, quarter >> 1)
+                    .plus((quarter & 1) * 8)
+                    .store_all(&vector.map(|pair| pair[term]));
+            }
+        }
+        magnitude
     })
 }
 

@@ -109,7 +109,7 @@ impl Scheduler {
         let count = if self.owner == Owner::Keys { keys.len } else { queries.len };
         let last = (first + UNIT_ROWS).min(count) - 1;
         let (start, end) = (self.seen_by(extent, first.min(count)).start, self.seen_by(extent, last.max(0)).end);
-        let sees = first.lt(count) & start.lt(end);
+        let sees = first.lt(count) & start.lt(end) & self.batch.group.value.gt(0);
         let end = sees.select(end, 0).reduce_quad(I32::max);
         let start = sees.select(start, end).reduce_quad(I32::min);
         when(lane().eq(0), || {
