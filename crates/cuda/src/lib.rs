@@ -16,7 +16,7 @@ pub use gpu::Gpu;
 pub use kernels::decode::{Decoding, Sharing};
 pub use kernels::hopper::forward::Tiling;
 pub use kernels::schedule::Split;
-pub use plan::{estimate, ptx, ptx_on, tilings, tilings_on};
+pub use plan::{estimate, explain, ptx, ptx_on, tilings, tilings_on};
 pub use prepared::Prepared;
 pub use rapt_ptx::device::{Device, DeviceError, Properties, Stream, Swizzle};
 pub use runtime::driver_version;

@@ -21,7 +21,7 @@
 //! - `host` prints the host's microseconds to queue a call.
 //! - `check` and `simulate` print each tiling's error against float64, on a small problem of the same structure.
 //! - `compile` fills the driver's cache. A process compiles one kernel at a time, so several may share a long list.
-//! - `estimate` prints the cost model's clocks.
+//! - `estimate` prints the cost model's clocks, and `explain` the planner's choice and reasons.
 //! - `ptx FOLDER` writes each kernel, for `ptxas`.
 
 mod clock;
@@ -55,8 +55,12 @@ fn main() -> Result<()> {
         ["simulate"] => check(&Gpu::new(Arc::new(rapt_sim::Simulator::new(0).with_multiprocessors(24))), &cases),
         ["compile"] => prepare(&Gpu::open(0)?, &cases).map(drop),
         ["estimate"] => estimate(&cases),
+        ["explain"] => cases.iter().try_for_each(|case| {
+            println!("{}: {}", case.name, rapt_cuda::explain(&case.problem()?)?);
+            Ok(())
+        }),
         ["ptx", folder] => write_ptx(folder, &cases),
-        _ => Err("the job must be time, cold, host, check, simulate, compile, estimate or ptx FOLDER".into()),
+        _ => Err("the job must be time, cold, host, check, simulate, compile, estimate, explain or ptx FOLDER".into()),
     }
 }
 

@@ -11,15 +11,19 @@ use crate::kernels::{Kind, Structure};
 
 /// What every CTA takes beside its rounds, and what each further tile adds to a run.
 const START: f64 = 3000.0;
-const NEXT_TILE: f64 = 2300.0;
-/// Adding up in a cluster; and in a second kernel, with more for each piece of a tile.
-const EXCHANGE: f64 = 1400.0;
+const NEXT_TILE: f64 = 3000.0;
+/// How much of that other CTAs fail to hide.
+const EXPOSED_TILE: f64 = 1600.0;
+/// Adding up in a cluster, with more for each CTA; and in a second kernel, with more for each piece of a tile.
+const EXCHANGE: f64 = 1100.0;
+const PARTNER: f64 = 40.0;
 const COMBINE: f64 = 3600.0;
 const COMBINED_PIECE: f64 = 22.0;
-/// The least time of a round, whose keys are in the cache or in memory.
+/// The least time of a round. Pairs are for keys in the cache, and in memory.
 const ROUND: [f64; 2] = [1300.0, 2100.0];
-/// The bytes in a clock that one multiprocessor can take, and that the cache and memory deliver for each.
+/// The bytes in a clock that a multiprocessor and a group of them can take, and that the cache and memory deliver for each.
 const INTAKE: f64 = 45.0;
+const GROUP_INTAKE: [f64; 2] = [460.0, 330.0];
 const SUPPLY: [f64; 2] = [27.0, 11.0];
 /// The share of the longest piece for which memory is idle, where pieces end at different times.
 const TAIL: f64 = 0.2;
@@ -116,29 +120,34 @@ fn batch_clocks(decoding: Decoding, batch: &[Alike], problem: &Problem, device: 
     };
     let (tiles, bytes) = (sum(&|_| 1.0), sum(&|keys| keys * key_bytes));
     let (source, most_keys) = (usize::from(bytes > device.l2_bytes as f64), batch[0].keys as f64);
-    let reading = START + bytes / (SUPPLY[source] * multiprocessors);
-    // CTAs that may share a multiprocessor sometimes do, though others are free.
-    let round = |ctas: f64, keys: f64| {
-        let sharers = (2.0 * ctas / multiprocessors).clamp(1.0, residents);
-        ROUND[source].max(keys.min(round_keys) * key_bytes * sharers / INTAKE)
-    };
-    let slower = |a: f64, b: f64| (a.powi(8) + b.powi(8)).powf(0.125);
+    let reading = bytes / (SUPPLY[source] * multiprocessors);
+    let round = |sharers: f64, keys: f64| ROUND[source].max(keys.min(round_keys) * key_bytes * sharers / INTAKE);
+    // Limits that are nearly reached add to each other.
+    let slower = |a: f64, b: f64| (a.powi(6) + b.powi(6)).powf(1.0 / 6.0);
     match decoding.sharing {
         Sharing::Cluster(size) => {
             let at_once = CLUSTER_SIZES.iter().position(|&it| it == size).map(|index| device.clusters[index] * size);
-            let (size, places) = (f64::from(size), at_once.map_or(multiprocessors, f64::from) * residents);
-            let (ctas, exchange) = (tiles * size, if size > 1.0 { EXCHANGE } else { 0.0 });
-            let rounds = |keys: f64| (keys / size / round_keys).ceil() * round(ctas, keys / size);
-            let waves = sum(&|keys| size * (START + exchange + rounds(keys))) / places;
+            let (size, alone) = (f64::from(size), at_once.map_or(multiprocessors, f64::from));
+            let (ctas, places) = (tiles * size, alone * residents);
+            let exchange = if size > 1.0 { EXCHANGE + size * PARTNER } else { 0.0 };
+            let start = START + exchange;
+            let rounds = |keys: f64| {
+                (keys / size / round_keys).ceil() * round((ctas / alone).ceil().min(residents), keys / size)
+            };
+            let waves = sum(&|keys| size * (start + rounds(keys))) / places;
             let is_ragged = ctas > places || !problem.keys.is_dense() && problem.batch > 1;
             let tail = if is_ragged { TAIL * rounds(most_keys) } else { 0.0 };
-            let longest = (START + exchange + rounds(most_keys)) * if ctas > places { 2.0 } else { 1.0 };
-            slower(waves.max(longest), reading + exchange + tail)
+            let longest = (start + rounds(most_keys)) * if ctas > places { 2.0 } else { 1.0 };
+            // A cluster lies in one group of about 16 multiprocessors, so a few large ones load the groups unevenly.
+            let busiest = bytes / tiles * (tiles / (alone / 16.0)).ceil() / GROUP_INTAKE[source];
+            slower(waves.max(longest), START + (ctas / places).ceil() * exchange + reading.max(busiest) + tail)
         }
         Sharing::Runs(runs) => {
             let (runs, rounds) = (f64::from(runs), sum(&|keys| (keys / round_keys).ceil()));
-            let own = START + (rounds / runs).ceil() * round(runs, most_keys);
-            slower(own, reading) + tiles / runs * NEXT_TILE + COMBINE + runs / tiles * COMBINED_PIECE
+            // CTAs that may share a multiprocessor sometimes do, though others are free.
+            let sharers = (2.5 * runs / multiprocessors).clamp(1.0, residents);
+            let own = (rounds / runs).ceil() * round(sharers, most_keys) + tiles / runs * NEXT_TILE;
+            slower(START + own, START + reading) + COMBINE + runs / tiles * COMBINED_PIECE + tiles / runs * EXPOSED_TILE
         }
     }
 }

@@ -290,6 +290,11 @@ pub fn estimate(problem: &Problem, tiling: Tiling) -> Result<f64> {
     Ok(cost::clocks(problem, &plan.structure, tiling, &h100()))
 }
 
+/// What an H100's planner chooses for `problem`, and why.
+pub fn explain(problem: &Problem) -> Result<String> {
+    Ok(Plan::new(problem, &h100(), None)?.explain(&h100()))
+}
+
 /// The PTX of each attention kernel that an H100 would run for `problem`, with `tiling` if one is given. It needs no GPU.
 pub fn ptx(problem: &Problem, tiling: Option<Tiling>) -> Result<Vec<String>> {
     ptx_on(&h100(), problem, tiling)
