@@ -11,8 +11,9 @@ use super::{Call, Structure};
 
 pub const THREADS: u32 = 256;
 pub const RESIDENTS: u32 = 4;
-/// Partials that a thread has in flight.
+/// Partials that a thread has in flight; more where it must add all of them itself.
 const BATCH: i32 = 5;
+const ORDERED_BATCH: i32 = 8;
 /// The most lanes that share a vector. With more, a load would use half of its sector.
 const MOST_LANES: i32 = 16;
 
@@ -77,9 +78,9 @@ impl Combiner {
             exit.when(!item.lt(items).any_in_warp());
             let (row, vector) = vectors.divide(item.min(items - 1));
             let (fold, sums) = (Fold::empty(self.scale), [(); 4].map(|()| var(0.0)));
-            let piece = var(own_piece);
+            let (piece, at_once) = (var(own_piece), if self.keeps_order { ORDERED_BATCH } else { BATCH });
             repeat(|exit| {
-                let batch = (0..BATCH).map(|step| self.load(first_entry, piece + lanes * step, pieces, row, vector));
+                let batch = (0..at_once).map(|step| self.load(first_entry, piece + lanes * step, pieces, row, vector));
                 let batch: Vec<_> = batch.collect();
                 if self.keeps_order {
                     for (mass, values) in batch {
@@ -89,7 +90,7 @@ impl Combiner {
                 } else {
                     fold.add_in_lanes(lanes, &batch, sums);
                 }
-                piece.set(piece + lanes * BATCH);
+                piece.set(piece + lanes * at_once);
                 exit.when((piece - own_piece).ge(pieces));
             });
             (!self.keeps_order).then(|| fold.join_lanes(lanes, sums));

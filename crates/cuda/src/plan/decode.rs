@@ -1,11 +1,12 @@
 //! Plans a forward pass for the decoding kernel. Its costs are in clocks, and were fitted with the `tune` example.
 
-use rapt_core::Problem;
+use rapt_core::{Problem, Storage};
 use rapt_ptx::device::{CLUSTER_SIZES, Properties};
 
 use super::batches::{self, Alike};
 use super::grid::{Grid, Pieces};
-use crate::kernels::decode::{Decoding, Sharing};
+use crate::Split;
+use crate::kernels::decode::{Decoding, ROWS, Sharing};
 use crate::kernels::partial::Partials;
 use crate::kernels::{Kind, Structure};
 
@@ -31,8 +32,18 @@ const TAIL: f64 = 0.2;
 const LONG_RUN: usize = 8;
 const MOST_RUNS: u32 = 4096;
 
+/// The decoding to run, unless a tiled kernel is better. Only those have clusters for packed queries.
+pub fn choose(problem: &Problem, structure: &Structure, device: &Properties) -> Option<Decoding> {
+    let (decoding, clocks) = *ranked(problem, structure, device).first()?;
+    let loses = || {
+        let tiled = super::forward::ranked(problem, structure, device);
+        tiled.first().is_some_and(|&(tiling, theirs)| matches!(tiling.split, Split::Cluster(2..)) && theirs < clocks)
+    };
+    (problem.queries.storage == Storage::Batched || !loses()).then_some(decoding)
+}
+
 /// The decodings that suit the problem, each with its estimated clocks; the cheapest first.
-pub fn ranked(problem: &Problem, structure: &Structure, device: &Properties) -> Vec<(Decoding, f64)> {
+fn ranked(problem: &Problem, structure: &Structure, device: &Properties) -> Vec<(Decoding, f64)> {
     let sizes = CLUSTER_SIZES.into_iter().zip(device.clusters).filter(|&(_, at_once)| at_once > 0);
     let clusters: Vec<_> = sizes.map(|(size, _)| size).chain([1]).map(Sharing::Cluster).collect();
     let best_forms = [4, 8].into_iter().filter_map(|warps| class(warps, structure, device)).flat_map(|class| {
@@ -61,16 +72,26 @@ fn class(warps: u32, structure: &Structure, device: &Properties) -> Option<Decod
 
 /// Whether a kernel can be generated and launched with this decoding.
 pub fn fits(decoding: Decoding, problem: &Problem, structure: &Structure, device: &Properties) -> bool {
+    let is_batched = problem.queries.storage == Storage::Batched;
     let shares_soundly = match decoding.sharing {
         Sharing::Cluster(size) => {
-            device.clusters[0] > 0 && size.is_power_of_two() && (size == 1 || CLUSTER_SIZES.contains(&size))
+            is_batched
+                && device.clusters[0] > 0
+                && size.is_power_of_two()
+                && (size == 1 || CLUSTER_SIZES.contains(&size))
         }
         Sharing::Runs(runs) => (1..=MOST_RUNS).contains(&runs),
     };
     // Rounds, and the CTAs of clusters, are counted in 32 bits.
     let most_rounds = || {
         let each = problem.key_slots().div_ceil(decoding.round_keys() as usize) as u128 + 16;
-        (problem.batch * problem.kv_heads()) as u128 * each
+        // Bad boundaries could give each packed sequence all queries.
+        let tiles = if is_batched {
+            1
+        } else {
+            3 * (problem.query_slots() * problem.group().next_power_of_two()).div_ceil(ROWS as usize)
+        };
+        (problem.batch * problem.kv_heads()) as u128 * tiles as u128 * each
     };
     Decoding::serves(problem, structure)
         && [4, 8].contains(&decoding.warps)
@@ -89,7 +110,8 @@ pub fn attention(problem: &Problem, structure: &Structure, decoding: Decoding) -
         Sharing::Cluster(size) => vec![(kind, Grid { ctas: tiles as u32 * size, partners: size - 1, ..grid })],
         Sharing::Runs(runs) => {
             let (slots, rounds) = (runs as usize, tiles * problem.key_slots() / decoding.round_keys() as usize);
-            let entry_bytes = Partials::entry_bytes(structure.v_width, problem.query_slots() << grid.packing);
+            let entry_bytes =
+                Partials::entry_bytes(structure.v_width, (problem.query_slots() << grid.packing).min(ROWS as usize));
             let (overhead, bytes) = (usize::from(rounds >= LONG_RUN * slots), 2 * slots * entry_bytes);
             let pieces = Pieces { slots, overhead, entry_bytes, shares: 1, bytes, ..Pieces::default() };
             let combine = (Kind::CombineRuns(structure.clone()), Grid { ctas: 2 * runs, ..Grid::default() });

@@ -61,7 +61,7 @@ impl Plan {
         if deep::suits(problem) && forced.is_none() {
             return deep::plan(problem, structure, device);
         }
-        if let (None, Some(&(decoding, _))) = (forced, decode::ranked(problem, &structure, device).first()) {
+        if let (None, Some(decoding)) = (forced, decode::choose(problem, &structure, device)) {
             return Self::decoding(problem, device, decoding);
         }
         let fits = |tiling: Tiling| match family {

@@ -40,6 +40,16 @@ pub fn decoding_shares_keys_in_every_way(target: Target) {
     });
 }
 
+/// Usually each sequence has one query, but any may have more than a tile holds.
+pub fn decoding_takes_packed_queries(target: Target) {
+    let (mut queries, mut keys) = (vec![0; 24], vec![40; 24]);
+    (queries[1], queries[2], queries[9], queries[23]) = (1, 11, 1, 2);
+    (keys[1], keys[2], keys[9]) = (600, 300, 0);
+    let cases = [Side::packed(&queries), Side { spare: [5, 2], ..Side::packed(&queries) }]
+        .map(|queries| Case::of(queries, Side::paged(&keys, 16, false)).heads(6, 2).widths(32, 32).causal());
+    target.each(cases, |trial| each_sharing(trial, &[1, 9, 60].map(Sharing::Runs), |trial| _ = trial.verify()));
+}
+
 /// One row sees only the last piece, one none, and one only the lowest float; and values are near the largest.
 pub fn decoding_survives_hard_scores(target: Target) {
     target.each([Case { bias: Some(Table::full(DType::F32)), ..Case::dense(1, 3, 700).heads(4, 1) }], |trial| {

@@ -1,7 +1,7 @@
 //! Forward for streams of at most 16 rows, on any GPU. Such a call takes as long as its keys take to arrive.
 //!
-//! A *tile* is one stream, and all its rows are one unit. A CTA's warps take its blocks of keys in turn. Each loads and
-//! multiplies its own, and waits for no other until they add up their partials.
+//! A *tile* is one unit: a stream's rows or, if a packed sequence has more, 16 of them. A CTA's warps take its blocks
+//! of keys in turn. Each loads and multiplies its own, and waits for no other until they add up their partials.
 
 mod gather;
 mod share;
@@ -21,7 +21,7 @@ use share::Shares;
 use stream::Stream;
 
 /// The rows of a warp's products.
-const ROWS: u32 = 16;
+pub const ROWS: u32 = 16;
 const WIDEST: u32 = 256;
 
 /// How the decoding kernel divides its work.
@@ -55,10 +55,16 @@ impl Decoding {
 
     /// Whether the kernel can compute such a problem at all.
     pub(crate) fn serves(problem: &Problem, structure: &Structure) -> bool {
+        // A packed batch with no more tokens than sequences nearly always has one in each.
+        let queries = match structure.queries.storage {
+            Storage::Batched => problem.query_slots(),
+            _ if problem.query_slots() <= problem.batch => 1,
+            _ => return false,
+        };
         !(structure.has(Operand::DOut) || problem.only_maps)
             && structure.dtypes[Operand::Q].bytes() == 2
-            && structure.queries.storage == Storage::Batched
-            && (1..=ROWS as usize).contains(&(problem.query_slots() * problem.group().next_power_of_two()))
+            && problem.query_slots() * problem.heads() > 0
+            && queries * problem.group().next_power_of_two() <= ROWS as usize
             && structure.qk_width.max(structure.v_width) <= WIDEST
             && structure.maps.is_empty()
             && !(structure.is_latent() || structure.has_dropout || structure.batch_invariant)
