@@ -260,6 +260,11 @@ pub enum Op {
         at: Address,
         value: Register,
     },
+    /// `red.relaxed.gpu.global.add.u64`
+    WideAdd {
+        at: Address,
+        value: Register,
+    },
     /// `red.relaxed.gpu.global.add.f32`
     FloatAdd {
         at: Address,

@@ -69,6 +69,11 @@ impl Global {
         emit(Op::AtomicStore { at: self.address(), value: value.0 });
     }
 
+    /// Adds to a 64-bit integer atomically.
+    pub fn add_wide(self, value: I64) {
+        emit(Op::WideAdd { at: self.address(), value: value.0 });
+    }
+
     /// Adds to a float atomically.
     pub fn add_float(self, value: F32) {
         emit(Op::FloatAdd { at: self.address(), value: value.source() });

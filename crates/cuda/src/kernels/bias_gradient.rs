@@ -2,13 +2,14 @@
 //!
 //! Unless the bias is broadcast, each score's is stored where it belongs. Otherwise warps add theirs to float32 *sums*
 //! in the workspace, which have the bias's size and lie as the warps hold them, so that each addition fills a cache
-//! line. A last kernel folds those. Where additions must keep their order, the sums come in several *parts*.
+//! line. A last kernel folds those. Where additions keep a fixed order, the sums come in several *parts*.
 
 use rapt_core::{DType, Operand, Problem, View};
 use rapt_ptx::*;
 
 use super::addressing::Elements;
 use super::scores::Patch;
+use super::tally::Tally;
 use super::{Call, Structure};
 
 /// The sums are squares of this many queries and keys.
@@ -73,6 +74,7 @@ impl Given {
 
 struct Sums {
     squares: Elements,
+    tally: Tally,
     /// The bias's entries and heads.
     matrices: [I32; 2],
     /// Masks of the bits of a query and of a key that count, and how many of each the sums have room for.
@@ -81,7 +83,7 @@ struct Sums {
 }
 
 impl Sums {
-    fn declare(parameters: &mut Parameters<Call>) -> Self {
+    fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
         let bits = |call: &Call, side: usize| match spread(call.problem())[side] {
             1 => i32::MAX,
             spread => spread as i32 - 1,
@@ -89,6 +91,7 @@ impl Sums {
         let room = |call: &Call, side: usize| (call.tensor(Operand::DBias).1.shape[1 + side] * SIDE) as i32;
         Self {
             squares: Elements::declare(parameters, Operand::DBias),
+            tally: structure.bias_tally,
             matrices: [0, 1].map(|axis| parameters.scalar(move |call| call.given(Operand::DBias).1.shape[axis] as i32)),
             bits: [0, 1].map(|side| parameters.scalar(move |call| bits(call, side))),
             room: [0, 1].map(|side| parameters.scalar(move |call| room(call, side))),
@@ -106,7 +109,7 @@ impl Sums {
                 let start = self.entry(matrix, query, key);
                 square.map(|value, row, index| {
                     let [query, key] = turned([var(8 * row as i32), var(Accumulator::column_offset(index))]);
-                    start.plus(within_square(query, key).widen()).add_float(value);
+                    self.tally.add(start.plus(self.within_square(query, key)), value);
                     value
                 });
             });
@@ -115,14 +118,14 @@ impl Sums {
 
     fn entry(&self, matrix: I32, query: I32, key: I32) -> Global {
         let [down, across] = [query, key].map(|index| index >> SIDE.ilog2() as i32);
-        self.squares.row(matrix, down, across).start.plus(within_square(query, key).widen())
+        self.squares.row(matrix, down, across).start.plus(self.within_square(query, key))
     }
-}
 
-/// In bytes: by register and then by lane, in a block whose rows are keys.
-fn within_square(query: I32, key: I32) -> I32 {
-    let register = ((query & 8) >> 1) + ((key & 8) >> 2) + (query & 1);
-    (register * WARP as i32 + (key & 7) * 4 + ((query & 6) >> 1)) * 4
+    /// In bytes: by register and then by lane, in a block whose rows are keys.
+    fn within_square(&self, query: I32, key: I32) -> I64 {
+        let register = ((query & 8) >> 1) + ((key & 8) >> 2) + (query & 1);
+        ((register * WARP as i32 + (key & 7) * 4 + ((query & 6) >> 1)) * (4 * self.tally.words() as i32)).widen()
+    }
 }
 
 /// Where a kernel leaves the gradients of the bias's entries.
@@ -137,7 +140,7 @@ impl BiasGradient {
     pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure) -> Self {
         Self(match structure.broadcasts_bias {
             false => Route::Stored(Given::declare(parameters, structure)),
-            true => Route::Summed(Sums::declare(parameters)),
+            true => Route::Summed(Sums::declare(parameters, structure)),
         })
     }
 
@@ -183,7 +186,7 @@ impl Folding {
 pub fn generate(structure: &Structure) -> Program<Call> {
     record("rapt_fold", FOLDING_WARPS * WARP, 1, |parameters, _| {
         let folding = |call: &Call| Folding::of(call.problem(), &call.tensor(Operand::DBias).1);
-        let (given, sums) = (Given::declare(parameters, structure), Sums::declare(parameters));
+        let (given, sums) = (Given::declare(parameters, structure), Sums::declare(parameters, structure));
         let terms = parameters.scalar(move |call| folding(call).terms as i32);
         let pieces = parameters.scalar(move |call| folding(call).pieces as i32);
         let lanes_each = parameters.scalar(move |call| folding(call).lanes_each as i32);
@@ -204,7 +207,7 @@ pub fn generate(structure: &Structure) -> Program<Call> {
                 let (line, further_key) = across.divide(term);
                 let (part, further_query) = down.divide(line);
                 let matrix = part * given.shape[0] * heads.value + matrix;
-                sum.set(sum + sums.entry(matrix, query + further_query, key + further_key).load::<f32>());
+                sum.set(sum + sums.tally.read(sums.entry(matrix, query + further_query, key + further_key)));
                 term.set(term + lanes_each);
             });
             let sum = is_shared.select(sum.reduce_warp(|a, b| a + b), sum);

@@ -25,6 +25,7 @@ mod softmax;
 pub mod sparsity;
 mod summary;
 pub mod tables;
+pub mod tally;
 pub mod zero;
 
 use std::sync::Arc;
@@ -41,6 +42,7 @@ pub use addressing::is_tileable;
 use crate::plan::{Grid, Plan};
 use hopper::{backward, forward};
 use pages::Paging;
+use tally::Tally;
 
 /// Names a kernel: equal kinds generate equal code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -127,6 +129,9 @@ pub struct Structure {
     pub has_dropout: bool,
     /// Whether the gradient of the bias is wanted, and several scores share an entry.
     pub broadcasts_bias: bool,
+    /// How that gradient is summed, and how those of the tables that functions read are.
+    pub bias_tally: Tally,
+    pub table_tally: Tally,
     /// How the mask and the bias can reach shared memory; absent for one that cannot.
     pub table_routes: Operands<tables::Route>,
     /// Whether the output's rows are contiguous and aligned.
@@ -144,6 +149,8 @@ impl Structure {
     pub fn of(problem: &Problem, half: Half) -> Self {
         let is_forward = problem.pass == Pass::Forward;
         let has_diagonal = problem.visibility.causal || problem.band != Band::default();
+        let broadcasts_bias = bias_gradient::broadcast_axes(problem).contains(&true);
+        let tally = |is_used: bool| if is_used && problem.deterministic { Tally::Exact } else { Tally::Float };
         let is_in_runs = problem.keys.skipped.is_none() && problem.capacity(Operand::K).page.is_multiple_of(8);
         Self {
             half,
@@ -159,7 +166,11 @@ impl Structure {
             mask_mod: problem.score.mask_mod(),
             maps: sparsity::worth_mapping(problem),
             has_dropout: problem.dropout.is_some(),
-            broadcasts_bias: bias_gradient::broadcast_axes(problem).contains(&true),
+            broadcasts_bias,
+            bias_tally: tally(broadcasts_bias),
+            table_tally: tally(
+                Operand::TABLES.into_iter().filter_map(Operand::gradient).any(|table| problem.has(table)),
+            ),
             table_routes: tables::Route::all(problem),
             tileable_out: is_tileable(&problem.views[Operand::Out]),
             narrow_pieces: Operands::default(),
@@ -219,6 +230,15 @@ impl Structure {
         operand.primal().is_some_and(|primal| Operand::TABLES.contains(&primal))
             || operand == Operand::DBias && self.broadcasts_bias
             || matches!(operand, Operand::DK | Operand::DV) && self.keys.storage == Storage::Pooled
+    }
+
+    /// What each element of such a gradient is.
+    pub fn tally(&self, operand: Operand) -> Tally {
+        match operand.primal() {
+            Some(Operand::Bias) => self.bias_tally,
+            Some(table) if Operand::TABLES.contains(&table) => self.table_tally,
+            _ => Tally::Float,
+        }
     }
 
     /// The type in which the attention kernels read or write an operand that may have a copy in the workspace.

@@ -5,6 +5,7 @@ use rapt_ptx::*;
 
 use super::Call;
 use super::addressing::Elements;
+use super::tally::Tally;
 
 /// Each warp copies one row.
 pub const ROWS_PER_CTA: u32 = 8;
@@ -17,9 +18,11 @@ pub struct Repack {
     pub is_output: bool,
     /// The types of the source and of the destination.
     pub dtypes: [DType; 2],
+    /// What the elements in the workspace are, if kernels add to them.
+    pub tally: Tally,
 }
 
-pub fn generate(Repack { operand, is_output, dtypes }: Repack) -> Program<Call> {
+pub fn generate(Repack { operand, is_output, dtypes, tally }: Repack) -> Program<Call> {
     record("rapt_repack", ROWS_PER_CTA * WARP, 1, |parameters, _| {
         let given = Elements::declare_at(parameters, move |call| call.given(operand));
         let copy = Elements::declare(parameters, operand);
@@ -40,7 +43,8 @@ pub fn generate(Repack { operand, is_output, dtypes }: Repack) -> Program<Call> 
         let column = lane();
         repeat(|exit| {
             exit.when(column.ge(width) | entry.ge(batch));
-            to.write(column, dtypes[1], from.read(column, dtypes[0]));
+            let value = if tally == Tally::Exact { tally.read(from.at(column)) } else { from.read(column, dtypes[0]) };
+            to.write(column, dtypes[1], value);
             column.set(column + WARP as i32);
         });
     })

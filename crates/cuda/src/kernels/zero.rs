@@ -84,7 +84,10 @@ pub fn generate(structure: &Structure) -> Program<Call> {
                 let (elements, dtype) = (tensor.row(entry, head, slot), structure.working_dtype(operand));
                 match operand == Operand::DBias && !structure.broadcasts_bias {
                     true => clear_any_row(elements, dtype, width),
-                    false => clear_row(elements, dtype, width, WARP as i32),
+                    false => {
+                        let (words, _) = elements.assume_contiguous(var(0), dtype);
+                        clear_row(words, dtype, width * structure.tally(operand).words() as i32, WARP as i32)
+                    }
                 }
                 row.set(row + cta_count() * WARPS as i32);
             });

@@ -9,6 +9,7 @@ use super::{Plan, sweeps};
 use crate::kernels::bias_gradient::{self, Folding};
 use crate::kernels::hopper::backward::{Runs, Skew, Sweep};
 use crate::kernels::schedule::UNIT_ROWS;
+use crate::kernels::tally::Tally;
 use crate::kernels::{Kind, Structure, is_tileable, ledger, zero};
 
 /// A step takes the first number of clocks, and the second more for each column of a key and of a value.
@@ -30,8 +31,10 @@ const MOST_UNMAPPED_RANKS: usize = 2;
 /// The most workspace that further parts of a bias's sums may take.
 const MOST_PART_BYTES: usize = 64 << 20;
 
-/// The pass's sweeps, each with its grid. It drops the maps that they do not read from the structure.
+/// The pass's sweeps, each with its grid. It drops from the structure the maps that they do not read, and the
+/// exact sums that their fixed order makes needless.
 pub fn attention(problem: &Problem, structure: &mut Structure, device: &Properties) -> Vec<(Kind, Grid)> {
+    structure.bias_tally = Tally::Float;
     let (work, unmapped) = (Work::of(problem, structure, device), Structure { maps: Vec::new(), ..structure.clone() });
     let manner = Manner {
         orders_bias: problem.deterministic && structure.broadcasts_bias,
@@ -80,17 +83,9 @@ pub fn ledger(problem: &Problem, attention: &[(Kind, Grid)]) -> [usize; 2] {
     [ledger::entry_bytes(problem, has_sums), entries]
 }
 
-/// The parts of a broadcast bias's sums, unless they would be added to in no fixed order although that was asked for.
+/// The parts of a broadcast bias's sums.
 pub fn bias_parts(problem: &Problem, attention: &[(Kind, Grid)]) -> Result<usize> {
-    let parts = match sweeps(attention).find(|(sweep, _)| sweep.dbias && sweep.has_runs) {
-        Some((_, grid)) => grid.runs.parts as usize,
-        None if problem.deterministic => {
-            return Err(unordered(
-                "the gradient of a broadcast bias, except for 16-bit heads up to 256 wide on Hopper",
-            ));
-        }
-        None => 1,
-    };
+    let parts = sweeps(attention).map(|(_, grid)| grid.runs.parts as usize).fold(1, usize::max);
     check_count(Folding::of(problem, &bias_gradient::sums(problem, parts)).pieces as u128).map(|()| parts)
 }
 
@@ -287,14 +282,15 @@ pub fn check(problem: &Problem, structure: &Structure) -> Result<()> {
         [most_key_tiles(problem, Sweep::TILE_KEYS as usize), ledger::slabs(problem) as u128 * problem.heads() as u128];
     zero::gradients(structure).map(rows).chain(blocks).try_for_each(check_count)?;
 
-    let is_unordered = |operand: Operand| match operand {
-        Operand::DBias => false,
-        Operand::DK | Operand::DV => structure.is_summed_in_memory(operand) && problem.batch > 1,
-        _ => structure.is_summed_in_memory(operand),
-    };
-    match zero::gradients(structure).find(|&operand| problem.deterministic && is_unordered(operand)) {
-        Some(operand @ (Operand::DK | Operand::DV)) => Err(unordered(&format!("{operand} of pooled keys"))),
-        Some(operand) => Err(unordered(&format!("{operand}, the gradient of a tensor that a function reads"))),
+    let is_unordered = |gradient: &Operand| structure.has(*gradient) && structure.is_summed_in_memory(*gradient);
+    match [Operand::DK, Operand::DV]
+        .into_iter()
+        .find(is_unordered)
+        .filter(|_| problem.deterministic && problem.batch > 1)
+    {
+        Some(gradient) => Err(Error::Unsupported(format!(
+            "deterministic is set, but on a GPU {gradient} is summed in no fixed order where keys are pooled"
+        ))),
         None => Ok(()),
     }
 }
@@ -306,8 +302,4 @@ fn check_count(count: u128) -> Result<()> {
             "the gradients have {count} blocks, or rows that must be zeroed; on a GPU at most 2^30 are accepted"
         ))),
     }
-}
-
-fn unordered(gradient: &str) -> Error {
-    Error::Unsupported(format!("deterministic is set, but a GPU has no fixed order for summing {gradient}"))
 }

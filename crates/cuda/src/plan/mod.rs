@@ -51,7 +51,11 @@ impl Plan {
     pub fn new(problem: &Problem, device: &Properties, forced: Option<Tiling>) -> Result<Self> {
         let mut plan = Self::without_bias_sums(problem, device, forced)?;
         if plan.structure.broadcasts_bias {
-            plan.workspace.add_bias_sums(problem, backward::bias_parts(problem, &plan.attention)?)?;
+            plan.workspace.add_bias_sums(
+                problem,
+                plan.structure.bias_tally,
+                backward::bias_parts(problem, &plan.attention)?,
+            )?;
         }
         Ok(plan)
     }
@@ -206,7 +210,7 @@ impl Plan {
             let given = self.problem.views[operand].dtype;
             let dtypes = if outputs { [view.dtype, given] } else { [given, view.dtype] };
             let ctas = workspace::distinct_rows(view).div_ceil(repack::ROWS_PER_CTA as usize) as u32;
-            (Kind::Repack(Repack { operand, is_output: outputs, dtypes }), ctas)
+            (Kind::Repack(Repack { operand, is_output: outputs, dtypes, tally: self.structure.tally(operand) }), ctas)
         });
         repacks.collect()
     }

@@ -125,7 +125,11 @@ fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], manner: Manner, is
                 key_slots,
                 ds_slots,
                 table_slots: 0,
-                table_keys: if manner.has_few_keys { UNIT_ROWS as u32 } else { Sweep::TILE_KEYS },
+                most_keys: if manner.has_few_keys && (is_solo || structure.modifies_scores()) {
+                    UNIT_ROWS as u32
+                } else {
+                    Sweep::TILE_KEYS
+                },
                 chunk,
                 staged_panels: u32::from(has_assistant) * key_panels.div_ceil(key_parcels),
                 holds,

@@ -3,6 +3,7 @@
 use rapt_core::{Error, Operand, Operands, Problem, Result, View};
 
 use crate::kernels::deep::split;
+use crate::kernels::tally::Tally;
 use crate::kernels::{Structure, bias_gradient, is_tileable, sparsity};
 
 const ALIGNMENT: usize = 256;
@@ -66,8 +67,10 @@ impl Workspace {
             // Gradients are written in whole vectors.
             let overhangs = problem.pass.outputs().contains(&operand) && !view.shape[3].is_multiple_of(8);
             let is_reachable = is_tileable(view) || structure.narrow_pieces.get(operand).is_some();
-            if (!is_reachable || view.dtype != dtype || overhangs) && !view.shape.contains(&0) {
-                workspace.add_copy(operand, &View { dtype, ..*view })?;
+            let tally = structure.tally(operand);
+            if (!is_reachable || view.dtype != dtype || overhangs || tally == Tally::Exact) && !view.shape.contains(&0)
+            {
+                workspace.add_copy(operand, &View { dtype, ..*view }, tally)?;
             }
         }
         for &masking in structure.maps.iter().filter(|&&masking| !sparsity::is_given(structure, masking)) {
@@ -99,18 +102,22 @@ impl Workspace {
     }
 
     /// Makes room for the sums of a broadcast bias's gradient, which stand in for it as a copy would.
-    pub fn add_bias_sums(&mut self, problem: &Problem, parts: usize) -> Result<()> {
+    pub fn add_bias_sums(&mut self, problem: &Problem, tally: Tally, parts: usize) -> Result<()> {
         let sums = bias_gradient::sums(problem, parts);
-        if sums.shape.contains(&0) { Ok(()) } else { self.add_copy(Operand::DBias, &sums) }
+        if sums.shape.contains(&0) { Ok(()) } else { self.add_copy(Operand::DBias, &sums, tally) }
     }
 
-    fn add_copy(&mut self, operand: Operand, view: &View) -> Result<()> {
+    fn add_copy(&mut self, operand: Operand, view: &View, tally: Tally) -> Result<()> {
         let rows = distinct_rows(view);
-        if rows > Problem::MAX_AXIS {
+        if rows.max(view.shape[3] * tally.words()) > Problem::MAX_AXIS {
             let name = operand.name();
-            return Err(Error::Unsupported(format!("{name} has {rows} unaligned rows; on a GPU at most 2^30 may be")));
+            return Err(Error::Unsupported(format!(
+                "{name} needs a copy with {rows} rows of {} elements; on a GPU either may be at most 2^30",
+                view.shape[3] * tally.words()
+            )));
         }
-        let (mut strides, mut elements) = ([0, 0, 0, 1], view.shape[3].next_multiple_of(8));
+        let (mut strides, mut elements) =
+            ([0, 0, 0, tally.words() as isize], view.shape[3].next_multiple_of(8) * tally.words());
         for axis in (0..3).rev().filter(|&axis| view.strides[axis] != 0) {
             strides[axis] = elements as isize;
             elements *= view.shape[axis];

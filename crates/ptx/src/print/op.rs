@@ -145,6 +145,9 @@ impl Printer<'_> {
             Op::AtomicStore { at: address, value } => {
                 format!("st.relaxed.gpu.global.b64 {}, {};", at(address), reg(value))
             }
+            Op::WideAdd { at: address, value } => {
+                format!("red.relaxed.gpu.global.add.u64 {}, {};", at(address), reg(value))
+            }
             Op::FloatAdd { at: address, value } => {
                 format!("red.relaxed.gpu.global.add.f32 {}, {};", at(address), float(value))
             }

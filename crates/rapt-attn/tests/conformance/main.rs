@@ -74,6 +74,7 @@ macro_rules! suite {
             training::gradients_under_sparse_masks,
             training::a_bias_that_is_not_broadcast_has_no_temporary,
             training::a_broadcast_bias_keeps_its_bits,
+            training::exact_sums_keep_their_bits,
             training::the_workspace_is_linear_in_length,
             training::statistics_give_the_lse,
             training::unused_slots_get_gradient_zero,

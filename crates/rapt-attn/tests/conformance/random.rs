@@ -190,9 +190,10 @@ pub fn paged(mut case: Case) -> Case {
     case
 }
 
-/// The same options with a backward pass, and sometimes dropout.
-pub fn trained(case: Case) -> Case {
+/// The same options with a backward pass, and sometimes dropout or determinism.
+pub fn trained(mut case: Case) -> Case {
     let rng = &mut Rng::with_seed(!case.seed);
+    case.options.deterministic = case.seed.is_multiple_of(3) && case.keys.form != Form::Pooled;
     let mut backward = Backward {
         float32_gradients: one_in(rng, 5),
         dout: pick(rng, &[Contiguous, Contiguous, Transposed, Scalar, Expanded, Offset(1), Sparse, Reversed]),

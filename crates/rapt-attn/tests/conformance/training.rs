@@ -1,6 +1,6 @@
 //! One test for each way in which backward passes and dropout are known to fail.
 
-use rapt_attn::Operand::{DBias, DK, DLse, DOut, DQ, DV, K, KStart, Mask, Out, Q, Seed, Stats, V};
+use rapt_attn::Operand::{DBias, DK, DLse, DOut, DQ, DTable0, DV, K, KStart, Mask, Out, Q, Seed, Stats, V};
 use rapt_attn::{Align, Attention, DType, Operands, Options, Stream, TensorSpec, bf16};
 use rapt_core::reference::draw;
 
@@ -8,7 +8,7 @@ use crate::buffer::Arrangement::*;
 use crate::case::{Backward, Case, EXTREME, Form, PEAKED, Side, Table};
 use crate::data::Data;
 use crate::faults::{self, full_and_causal, in_every_dtype, packed};
-use crate::modifiers::{MaskMod, Modifiers};
+use crate::modifiers::{MaskMod, Modifiers, ScoreMod};
 use crate::target::{PLANNING, Target, Trial};
 
 /// The simplest problem, and the first test to get right with a new kernel.
@@ -283,19 +283,41 @@ pub fn a_broadcast_bias_keeps_its_bits(target: Target) {
         ..case.clone().trained()
     });
     target.verify_training([Case { bias: table(0b1110, DType::F32), ..windows.trained() }]);
-    if target != Target::Cpu && !target.is_hopper() {
-        let data = &mut Trial::new(target, &cases[0]).data;
-        let error = cases[0].attention().plan(&target.device(0), &data.backward_tensors()).unwrap_err();
-        return assert!(error.to_string().starts_with("deterministic is set"), "{error}");
-    }
-    target.each(cases, |trial| {
-        trial.verify_training();
-        let first = trial.data.gradients[&DBias].clone();
-        for _ in 1..runs {
-            trial.run_backward();
-            assert!(first == trial.data.gradients[&DBias], "dbias changed");
-        }
+    target.each(cases, |trial| assert_gradients_repeat(trial, runs));
+}
+
+/// Every thread adds to these, in any order. Incoming gradients of all sizes reach all digits of an exact sum.
+pub fn exact_sums_keep_their_bits(target: Target) {
+    let (runs, batch) = if target == Target::Gpu { (20, 40) } else { (2, 2) };
+    let case = Case {
+        options: Options { deterministic: true, ..Options::default() },
+        modifiers: Modifiers { score_mod: Some(ScoreMod::Relative), ..Modifiers::default() },
+        bias: Some(Table { varies: [false, true, true, true], ..Table::full(DType::F32) }),
+        backward: Some(Backward { gradients: vec![DBias, DTable0], dlse: false, ..Backward::default() }),
+        ..Case::dense(batch, 40, 70).widths(16, 16)
+    };
+    let cases = [(DType::BF16, -90), (DType::F32, -40), (DType::BF16, 0), (DType::BF16, 100)];
+    target.each(cases.map(|(dtype, power)| Case { dtype, seed: (power + 100) as u64, ..case.clone() }), |trial| {
+        let factor = 2_f64.powi(trial.case.seed as i32 - 100);
+        trial.data.incoming.get_mut(&DOut).unwrap().update(|_, x| x * factor);
+        assert_gradients_repeat(trial, runs);
     });
+}
+
+/// Verifies both passes, and then that further runs of backward give the same bits.
+fn assert_gradients_repeat(trial: &mut Trial, runs: usize) {
+    trial.verify_training();
+    assert_bits_repeat(trial, runs);
+}
+
+fn assert_bits_repeat(trial: &mut Trial, runs: usize) {
+    let first = trial.data.gradients.clone();
+    for _ in 1..runs {
+        trial.run_backward();
+        for (operand, old) in &first {
+            assert!(*old == trial.data.gradients[operand], "{operand} changed");
+        }
+    }
 }
 
 /// Unfused attention is useless here, so the rule would excuse anything. Each row has one key, and so a weight of 1.
@@ -344,13 +366,7 @@ pub fn deterministic_gradients_keep_their_bits(target: Target) {
     target.each([64, 128, 256].map(|width| case.clone().widths(width, width)), |trial| {
         trial.run();
         trial.run_backward();
-        let first = trial.data.gradients.clone();
-        for _ in 1..runs {
-            trial.run_backward();
-            for (operand, old) in &first {
-                assert!(*old == trial.data.gradients[operand], "{operand} changed");
-            }
-        }
+        assert_bits_repeat(trial, runs);
     });
 }
 

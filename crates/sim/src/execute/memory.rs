@@ -90,6 +90,16 @@ impl Executor<'_> {
         self.each_lane(|this, lane| this.global.write(addresses[lane], &values[lane].to_le_bytes(), Writer::ORDERED))
     }
 
+    pub(super) fn wide_add(&mut self, at: Address, value: Register) -> Result {
+        let (addresses, values) = (self.addresses(Space::Global, at, 8)?, self.read::<u64>(Source::Register(value))?);
+        self.each_lane(|this, lane| {
+            let mut old = [0; 8];
+            this.global.read(addresses[lane], &mut old)?;
+            let sum = u64::from_le_bytes(old).wrapping_add(values[lane]);
+            this.global.write(addresses[lane], &sum.to_le_bytes(), Writer::ORDERED)
+        })
+    }
+
     pub(super) fn float_add(&mut self, at: Address, value: Source) -> Result {
         self.combine_atomically(at, value, |a, b| (f32::from_bits(a) + f32::from_bits(b)).to_bits()).map(drop)
     }

@@ -103,6 +103,7 @@ impl Executor<'_> {
             Op::Store { space, bytes, to, ref values } => self.store(space, bytes, to, values),
             Op::AtomicAdd { dst, at, value } => self.atomic_add(dst, at, value),
             Op::AtomicStore { at, value } => self.atomic_store(at, value),
+            Op::WideAdd { at, value } => self.wide_add(at, value),
             Op::FloatAdd { at, value } => self.float_add(at, value),
             Op::CounterWait { at, least } => return self.counter_wait(at, least),
             Op::CounterRead { dst, at } => self.atomic_add(dst, at, Source::Constant(0)),

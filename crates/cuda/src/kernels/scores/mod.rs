@@ -210,7 +210,7 @@ impl<'a> ScoreBlock<'a> {
             let is_by_row = lookup.index.into_iter().flatten().all(|step| self.spreads[step] <= Spread::Row);
             for (at, sum) in sums.into_values() {
                 let sum = if is_by_row { (lane() & 3).eq(0).select(sum.reduce_quad(|a, b| a + b), 0.0) } else { sum };
-                tables::add_unless_zero(evaluation.element(table, lookup, at), sum);
+                table.add(evaluation.element(table, lookup, at), sum);
             }
         }
     }

@@ -5,12 +5,14 @@ use rapt_ptx::*;
 
 use super::Patch;
 use crate::kernels::addressing::{ElementRow, Elements};
+use crate::kernels::tally::Tally;
 use crate::kernels::{Call, Structure};
 
 /// A tensor whose indices are clamped. Blocks overhang sequences, and a function may compute any index.
 pub struct Captured {
     pub elements: Elements,
     pub dtype: DType,
+    tally: Tally,
     /// The last index along each axis.
     pub last: [I32; 4],
 }
@@ -20,13 +22,18 @@ impl Captured {
         let elements = Elements::declare(parameters, operand);
         let last =
             [0, 1, 2, 3].map(|axis| parameters.scalar(move |call| call.tensor(operand).1.shape[axis] as i32 - 1));
-        Self { elements, dtype: structure.working_dtype(operand), last }
+        Self { elements, dtype: structure.working_dtype(operand), tally: structure.tally(operand), last }
     }
 
     /// How many bytes along `axis` an index lies.
     pub fn offset(&self, axis: usize, index: I32) -> I64 {
         let index = index.min(self.last[axis]).max(0);
         U64::join([index.cast(), var(0)]).cast::<i64>() * self.elements.stride(axis)
+    }
+
+    /// Adds to an element of a gradient.
+    pub fn add(&self, element: Global, value: F32) {
+        when(!value.eq(0.0), || self.tally.add(element, value));
     }
 
     /// Starts reading one score's entry.
@@ -64,8 +71,4 @@ impl Captured {
             false => (self.elements.row(sequence, head, own.min(self.last[2])), self.last[3]),
         }
     }
-}
-
-pub fn add_unless_zero(element: Global, value: F32) {
-    when(!value.eq(0.0), || element.add_float(value));
 }

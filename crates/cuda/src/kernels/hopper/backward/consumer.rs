@@ -23,7 +23,7 @@ impl Cta<'_> {
             units: self.q.ring.receiver(),
             tables: self.tables.readers(),
             ready: self.solo.as_ref().map(|solo| solo.ready.receiver()),
-            writer: self.solo.as_ref().filter(|_| !sweep.has_assistant).map(|solo| solo.writer(self, warp)),
+            writer: self.solo.as_ref().filter(|_| sweep.summariser().is_some()).map(|solo| solo.writer(self, row)),
             ds: self.ds.map(|ring| (ring.sender(), ring.receiver())),
             dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
             carried: sweep.carries_bias.then(|| Accumulator::zeros(QUERIES)),

@@ -2,7 +2,7 @@
 //!
 //! The scheduling warp starts the summaries of the next tile's fresh units from their statistics. On a unit's first
 //! visit its rows of out follow it into shared memory, and are multiplied with dO: by the assistant, a step ahead of
-//! the consumers, or else by the first of those.
+//! the consumers, or else by one of those.
 
 use rapt_core::Operand;
 use rapt_ptx::*;
@@ -64,7 +64,7 @@ impl<'a> Solo<'a> {
                 tiles: Tiles::declare(parameters, Operand::Out, shape),
                 ring: Ring::new(shared, sweep.out_slots(), shape.bytes(), WARPS_PER_GROUP),
             },
-            tables: Ring::new(shared, 2, 0, WARPS_PER_GROUP * if sweep.has_assistant { 1 } else { Sweep::CONSUMERS }),
+            tables: Ring::new(shared, 2, 0, WARPS_PER_GROUP * sweep.summariser().map_or(1, |_| Sweep::CONSUMERS)),
             ready: Ring::written_by(WARPS_PER_GROUP, shared, 2, 0, Sweep::CONSUMERS * WARPS_PER_GROUP),
         }
     }
@@ -89,8 +89,8 @@ impl<'a> Solo<'a> {
         table.hand_over();
     }
 
-    /// For the `warp`th warp of the assistant, or of the consumers.
-    pub(super) fn writer(&'a self, cta: &'a Cta<'a>, warp: I32) -> Writer<'a> {
+    /// For a warp whose rows of a unit start at `warp_row`.
+    pub(super) fn writer(&'a self, cta: &'a Cta<'a>, warp_row: I32) -> Writer<'a> {
         Writer {
             cta,
             solo: self,
@@ -98,7 +98,7 @@ impl<'a> Solo<'a> {
             out: self.out.ring.receiver(),
             tables: [self.tables.receiver(), self.tables.receiver()],
             ready: self.ready.sender(),
-            row: warp * 16 + (lane() >> 1),
+            row: warp_row + (lane() >> 1),
             twin: lane() & 1,
         }
     }

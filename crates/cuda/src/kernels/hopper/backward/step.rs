@@ -24,7 +24,7 @@ pub(super) struct Consumer<'a> {
     pub tables: Readers<'a>,
     /// Says when the summaries of a solo sweep are complete.
     pub ready: Option<Receiver>,
-    /// Completes them, if there is no assistant to.
+    /// Completes them, unless the assistant does.
     pub writer: Option<Writer<'a>>,
     pub ds: Option<(Sender, Receiver)>,
     pub dropout: Option<Seeded>,
@@ -53,7 +53,9 @@ impl Consumer<'_> {
     /// Adds the share of a unit's first `queries` to dK and dV, and leaves the gradients of their scores for dQ.
     pub fn step(&self, progress: &mut Progress, index: I32, queries: u32) {
         let (cta, half, tile, timing) = (self.cta, self.cta.structure.half, progress.tile, self.cta.sweep.timing);
-        self.prepare_summary(tile, index);
+        if cta.sweep.summariser() == Some(0) {
+            self.prepare_summary(tile, index);
+        }
         let unit = self.units.wait();
         let q = cta.shapes.q.at(unit.data());
         let dout = q.followed_by(cta.shapes.dout);
@@ -227,7 +229,9 @@ impl Consumer<'_> {
     }
 
     fn prepare_summary(&self, tile: KeyTile, index: I32) {
-        self.writer.iter().for_each(|writer| when(self.group.eq(0), || writer.prepare(tile, index)));
+        for (writer, group) in self.writer.iter().zip(self.cta.sweep.summariser()) {
+            when(self.group.eq(group), || writer.prepare(tile, index));
+        }
     }
 
     fn await_summary(&self, solo: Option<Summaries>, index: I32) {

@@ -37,9 +37,10 @@ pub struct Sweep {
     pub stages: u32,
     pub key_slots: u32,
     pub ds_slots: u32,
-    /// Steps' entries of the bias and the mask, for this many keys. With none, they are read from global memory.
+    /// Steps' entries of the bias and the mask. With none, they are read from global memory.
     pub table_slots: u32,
-    pub table_keys: u32,
+    /// The most keys that a tile has.
+    pub most_keys: u32,
     /// The columns of dQ that leave at once.
     pub chunk: u32,
     /// The panels of dK and dV that leave at once, if an assistant has the outboxes.
@@ -115,10 +116,15 @@ impl Sweep {
         Crew { consumers: Self::CONSUMERS, producer_registers, assistant_registers }
     }
 
+    /// The consumer that completes a solo sweep's summaries, unless the assistant does. One that has no keys is best.
+    pub(super) fn summariser(self) -> Option<i32> {
+        let is_idle = self.most_keys < Self::TILE_KEYS;
+        (self.is_solo && (is_idle || !self.has_assistant)).then_some(is_idle.into())
+    }
+
     /// The tables that go through shared memory.
     pub(super) fn tables(self, structure: &Structure) -> impl Iterator<Item = (Operand, TableLayout)> {
-        let layout =
-            move |table| Some((table, TableLayout::of(structure, table, [UNIT_ROWS as u32, self.table_keys])?));
+        let layout = move |table| Some((table, TableLayout::of(structure, table, [UNIT_ROWS as u32, self.most_keys])?));
         [Operand::Bias, Operand::Mask].into_iter().filter(move |_| self.table_slots > 0).filter_map(layout)
     }
 
