@@ -173,6 +173,12 @@ pub fn a_lone_float32_value_keeps_its_bits(target: Target) {
         let accuracy = trial.verify();
         assert_eq!(accuracy.max_error, 0.0, "{accuracy}");
     });
+    // Each query sees one key, so dV is made of dO's rows: doubled, or dropped.
+    let options = Options { chunk: Some(1), dropout: 0.5, ..Options::default() };
+    target.each([Case { options, ..single(70, 70).heads(1, 1) }, single(1, 1).heads(1, 1)], |trial| {
+        let accuracy = trial.verify_training()[Operand::DV];
+        assert_eq!(accuracy.max_error, 0.0, "{accuracy}");
+    });
 }
 
 /// Flat scores and values of one sign are where sums that truncate drift.

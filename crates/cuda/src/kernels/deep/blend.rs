@@ -11,7 +11,9 @@ use rapt_ptx::*;
 use super::Sum;
 use super::consumer::{Consumer, Step};
 use super::engine::Product;
+use super::lone::Lone;
 use super::notes::Note;
+use super::softmax::Progress;
 use super::split::{self, SECOND_TERM, UNSCALE};
 use super::stream::Stream;
 use super::sweep::width;
@@ -26,6 +28,8 @@ pub(super) struct Blend<'a> {
     pub values: Accumulator,
     /// For split rows, the largest weight times magnitude of each of the thread's rows, whose magnitude `values` counts in.
     peaks: Option<[F32; 2]>,
+    /// For split rows under the softmax's weights.
+    pub lone: Option<Lone>,
 }
 
 /// A block's weights, ready for the tensor cores.
@@ -47,26 +51,27 @@ impl Weights {
         self.terms.iter().zip(&other.terms).for_each(|(own, other)| own.set(other));
         self.carries.iter().zip(other.carries).for_each(|(own, other)| (0..2).for_each(|row| own[row].set(other[row])));
     }
-
-    pub fn leading(&self) -> &Fragments {
-        &self.terms[self.terms.len() - 1]
-    }
 }
 
 impl<'a> Blend<'a> {
     pub fn new(sum: &'a Sum, is_split: bool) -> Self {
         let values = Accumulator::zeros(sum.columns.len() as u32);
-        Self { sum, values, peaks: is_split.then(|| [var(0.0), var(0.0)]) }
+        Self {
+            sum,
+            values,
+            peaks: is_split.then(|| [var(0.0), var(0.0)]),
+            lone: (is_split && sum.side() == 1).then(Lone::new),
+        }
     }
 
-    /// Prepares to add a block, after the sums have shrunk by `decays`, which only split rows' do.
+    /// Prepares to add a block. Only a forward pass has a softmax's `progress`, and its rows are always split.
     pub fn prepare(
         &self,
         consumer: &Consumer,
         step: &Step,
         note: Option<Note>,
         weights: &Accumulator,
-        decays: Option<[F32; 2]>,
+        progress: Option<Progress>,
     ) -> Weights {
         let Some((peaks, note)) = self.peaks.zip(note) else {
             return Weights { terms: vec![weights.round(consumer.multiplier.half)], carries: None };
@@ -83,9 +88,13 @@ impl<'a> Blend<'a> {
             largest.into_iter().zip(counted.reduce_rows(F32::max)).for_each(|(largest, counted)| largest.set(counted));
         });
         let rescalings = [0, 1].map(|row| {
-            let decayed = |value: F32| decays.map_or(value, |decays| value * decays[row]);
+            let decayed = |value: F32| progress.map_or(value, |progress| value * progress.decays[row]);
             let old_unit = decayed(split::magnitude(peaks[row]));
             peaks[row].set(decayed(peaks[row]).max(largest[row].reduce_quad(F32::max)));
+            if let Some(lone) = &self.lone {
+                let is_peak = || largest[row].eq(split::magnitude(peaks[row]));
+                lone.is_near[row].set(progress.map_or_else(is_peak, |progress| progress.sums[row].eq(1.0)));
+            }
             let scaling = split::scaling(split::magnitude(peaks[row]));
             (scaling, old_unit * scaling * UNSCALE.sqrt())
         });
@@ -136,7 +145,7 @@ impl<'a> Blend<'a> {
         });
     }
 
-    pub fn add(&self, consumer: &Consumer, stream: &mut Stream, Weights { terms, carries }: &Weights) {
+    pub fn add(&self, consumer: &Consumer, step: &Step, stream: &mut Stream, Weights { terms, carries }: &Weights) {
         let side = self.sum.side();
         for sums in self.values.split(consumer.cta.sweep.piece) {
             stream.lend(side, |piece| {
@@ -150,6 +159,12 @@ impl<'a> Blend<'a> {
                 }
             });
         }
+        self.lone.iter().for_each(|lone| lone.find(step.tile, step.block, &terms[2]));
+    }
+
+    /// Whether each row's peak is a power of two, as that of a weight of 1 is.
+    pub fn peaks_are_exact(&self) -> [Pred; 2] {
+        self.peaks.map_or([var(false); 2], |peaks| peaks.map(|peak| peak.eq(split::magnitude(peak))))
     }
 
     /// Leaves the true sums, times `factors`, in `values`.

@@ -159,12 +159,11 @@ impl Consumer<'_> {
                 cta.own(side).exact_row(tile.own(self.unit), own),
                 cta.streamed(side).exact_row(tile.streamed(block), other),
             ];
-            let sum = var(0.0);
-            for_each(lane(), width(cta.structure, side) as i32, WARP as i32, |column| {
-                let [a, b] = rows.map(|row| row.at(column).load::<f32>());
-                sum.set(a.mul_add(b, sum));
+            let (sum, width) = (var(0.0), width(cta.structure, side) as i32);
+            for_each(0, width, WARP as i32, |first| {
+                let [a, b] = rows.map(|row| row.at((first + lane()).min(width - 1)).load::<f32>());
+                sum.set((first + lane()).lt(width).select(a.mul_add(b, sum), sum));
             });
-            sync_warp();
             let (sum, bit) = (sum.reduce_warp(|a, b| a + b), is_holder.select(bit, -1));
             dots.update(|dot, row, index| bit.eq((2 * index + row) as i32).select(sum, dot));
             doubts.set(is_holder.select(doubts & (doubts - 1), doubts));

@@ -9,6 +9,7 @@ mod consumer;
 mod dots;
 mod engine;
 mod loaders;
+mod lone;
 mod notes;
 mod output;
 mod relay;
@@ -18,6 +19,7 @@ pub mod split;
 mod stream;
 mod sweep;
 mod tiles;
+mod weighing;
 
 use rapt_core::Operand;
 use rapt_ptx::*;

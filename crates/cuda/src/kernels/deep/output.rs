@@ -7,16 +7,13 @@ use super::blend::Blend;
 use super::consumer::Consumer;
 use super::notes::Summaries;
 use super::softmax::Softmax;
-use super::tiles::{Block, Tile};
+use super::tiles::Tile;
 use super::{Owner, Sweep};
 use crate::kernels::addressing::Elements;
 use crate::kernels::results::Results;
 use crate::kernels::schedule::UNIT_ROWS;
 use crate::kernels::softmax::Totals;
 use crate::kernels::{Call, Structure, dropout, summary};
-
-/// Two terms are within this share of their number: a unit in its last place.
-const SPLIT_ERROR: f32 = f32::EPSILON;
 
 pub struct Output {
     results: Option<Results>,
@@ -64,12 +61,10 @@ impl Output {
         let (factor, statistics) = results.finish(own_row, Totals::own_row(totals.factors), totals.statistics());
         let factors = [0, 1].map(|row| Totals::of_row(factor, row));
         blend.finish(factors);
-        if self.is_split {
-            for (index, key) in softmax.lone_keys().into_iter().enumerate() {
-                rarely(factors[index].eq(1.0) & key.ge(0), || mend_lone_value(consumer, tile, blend, index, key));
-            }
-            sync_warp();
-        }
+        blend
+            .lone
+            .iter()
+            .for_each(|lone| lone.mend(consumer, tile, blend, totals.factors.map(|factor| factor.eq(1.0)), factors));
         for (index, row) in queries.map(row).into_iter().enumerate() {
             when(row.exists, || results.write_elements(row, blend.sum.columns.start, &out.row(index)));
         }
@@ -83,6 +78,7 @@ impl Output {
         let (cta, operand, rows) = (consumer.cta, blend.sum.operand, tile.own(consumer.unit).rows);
         let is_scaled = self.is_split || operand == Operand::DV;
         blend.finish([if is_scaled { self.gain } else { self.gain * cta.scores.scale }; 2]);
+        blend.lone.iter().for_each(|lone| lone.mend(consumer, tile, blend, blend.peaks_are_exact(), [self.gain; 2]));
         let dtype = cta.structure.working_dtype(operand);
         for row in 0..2 {
             let token = consumer.row(tile, row);
@@ -102,17 +98,5 @@ impl Output {
                 }
             });
         }
-    }
-}
-
-/// A row whose weight is all on one key is that key's value, of which two terms may miss the last bit.
-fn mend_lone_value(consumer: &Consumer, tile: Tile, blend: &Blend, row: usize, key: I32) {
-    let (cta, tokens) = (consumer.cta, tile.streamed(Block { head: tile.kv_head(), first: key, is_whole: None }));
-    let (value, first) =
-        (cta.streamed(1).exact_row(tokens, key), Accumulator::first_column() + blend.sum.columns.start as i32);
-    for (index, out) in blend.values.row(row).into_iter().enumerate() {
-        let column = (first + Accumulator::column_offset(index)).min(cta.structure.v_width as i32 - 1);
-        let exact: F32 = value.at(column).load();
-        out.set((out - exact).abs().le(exact.abs() * SPLIT_ERROR).select(exact, out));
     }
 }

@@ -136,7 +136,7 @@ impl Tile<'_> {
         self.seen().end.uniform().gt(0)
     }
 
-    pub fn kv_head(self) -> I32 {
+    fn kv_head(self) -> I32 {
         self.word(2)
     }
 
@@ -241,6 +241,25 @@ impl Tile<'_> {
                 ends_head & (block.head + 1).eq((self.kv_head() + 1) * batch.group.value)
             }
         })
+    }
+
+    /// One number for a streamed row of any of the tile's heads.
+    pub fn number(self, head: I32, token: I32) -> I32 {
+        let group = self.scheduler.batch.group.value;
+        if self.scheduler.owner == Owner::Keys { token * group + head - self.kv_head() * group } else { token }
+    }
+
+    /// A block that starts at the row with this number.
+    pub fn numbered(self, number: I32) -> Block {
+        let group = self.scheduler.batch.group;
+        let (first, head) = match self.scheduler.owner {
+            Owner::Queries => (number, self.kv_head()),
+            Owner::Keys => {
+                let (token, member) = group.divide(number);
+                (token, self.kv_head() * group.value + member)
+            }
+        };
+        Block { head, first, is_whole: None }
     }
 
     pub fn has_maps(self) -> bool {
