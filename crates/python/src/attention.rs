@@ -59,10 +59,10 @@ impl Prepared {
             let (q, settings, mut specs) = (tensors.require(Q)?, request.settings(), with_required(specs, &[Q, K, V])?);
             let mut allocators = Vec::new();
             for (operand, spec) in result_specs(&settings.options, &specs, settings.results)? {
-                allocators.push((operand, call.framework.allocator(q, spec.shape(), spec.dtype())?));
+                allocators.push((operand, call.reader.framework.allocator(q, spec.shape(), spec.dtype())?));
                 specs.set(operand, *specs.get(operand).unwrap_or(&spec));
             }
-            Ok(Self { results: allocators, ..Self::new(call.framework, q, device, settings, specs)? })
+            Ok(Self { results: allocators, ..Self::new(call.reader.framework, q, device, settings, specs)? })
         })
     }
 
@@ -90,13 +90,13 @@ impl Prepared {
         given: impl Fn(Operand) -> Option<Bound<'py, PyAny>>,
         workspace: Workspace,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let py = call.framework.py();
+        let py = call.reader.framework.py();
         let mut result = |(operand, allocator): &(Operand, Allocator)| {
             if let Some(object) = call.addresses.get(*operand).and_then(|_| given(*operand)) {
                 return Ok(object);
             }
             let object = allocator.allocate(py)?;
-            call.add(*operand, &object).map(|_| object)
+            call.add(*operand, &object, |_| Ok(())).map(|()| object)
         };
         let results = match &self.results[..] {
             [out] => result(out)?,

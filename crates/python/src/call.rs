@@ -2,7 +2,6 @@
 
 use std::sync::LazyLock;
 
-use dlpark::python::ImportedDlpack;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rapt_attn::{Addresses, Operand, Operands, Plan, Stream, TensorSpec, cpu};
@@ -10,63 +9,67 @@ use rapt_attn::{Addresses, Operand, Operands, Plan, Stream, TensorSpec, cpu};
 use crate::arguments::Tensors;
 use crate::error::raise;
 use crate::framework::{Allocator, Framework};
-use crate::memory::{Memory, Place};
-use crate::tensor::Tensor;
+use crate::memory::{Memory, Place, Reader};
+use crate::tensor;
 
 /// The specs of a call's tensors, in the order in which they were added.
 pub type Specs = Vec<(Operand, TensorSpec)>;
 
 /// Tensors on one device. Whoever adds one keeps its object alive for as long as this lives.
 pub struct Call<'a, 'py> {
-    pub framework: &'a Framework<'py>,
+    pub reader: Reader<'a, 'py>,
     pub place: Place,
     pub addresses: Addresses,
     /// The tensor whose device the others have to share.
     first: &'static str,
-    stream: Option<Stream>,
-    exports: Vec<ImportedDlpack>,
 }
 
 impl<'a, 'py> Call<'a, 'py> {
     pub fn new(framework: &'a Framework<'py>) -> Self {
-        Self {
-            framework,
-            place: Place::Host,
-            addresses: Operands::default(),
-            first: "",
-            stream: None,
-            exports: Vec::new(),
-        }
+        Self { reader: Reader::new(framework), place: Place::Host, addresses: Operands::default(), first: "" }
     }
 
     pub fn add_all(&mut self, tensors: &Tensors<'py>) -> PyResult<Specs> {
         let mut specs = Vec::with_capacity(tensors.0.len());
         for (operand, object) in &tensors.0 {
-            specs.push((*operand, self.add(*operand, object)?));
+            specs.push((*operand, self.add(*operand, object, |memory| tensor::spec(*operand, object, memory))?));
         }
         Ok(specs)
     }
 
-    pub fn add(&mut self, operand: Operand, object: &Bound<'py, PyAny>) -> PyResult<TensorSpec> {
-        let Tensor { spec, memory } = Tensor::read(self.framework, operand, object)?;
-        let address = self.hold(operand.name(), memory)?;
+    /// Also gives what `describe` makes of the tensor.
+    #[inline]
+    pub fn add<T>(
+        &mut self,
+        operand: Operand,
+        object: &Bound<'py, PyAny>,
+        describe: impl FnOnce(&Memory) -> PyResult<T>,
+    ) -> PyResult<T> {
+        let (address, description) = self.read(operand.name(), object, describe)?;
         self.addresses.set(operand, address);
-        Ok(spec)
+        Ok(description)
     }
 
-    /// Checks that `memory` is on the call's device, and gives its address.
-    pub fn hold(&mut self, name: &'static str, memory: Memory) -> PyResult<u64> {
-        if self.first.is_empty() {
-            (self.first, self.place, self.stream) = (name, memory.place, memory.stream);
-        }
-        if memory.place != self.place {
-            return Err(PyValueError::new_err(format!(
-                "{name} is on {}, but {} is on {}; all tensors must be on one device",
-                memory.place, self.first, self.place
-            )));
-        }
-        self.exports.extend(memory.export);
-        Ok(memory.address)
+    /// Checks that `object` is on the call's device. Gives its address, and what `describe` makes of it.
+    #[inline]
+    pub fn read<T>(
+        &mut self,
+        name: &'static str,
+        object: &Bound<'py, PyAny>,
+        describe: impl FnOnce(&Memory) -> PyResult<T>,
+    ) -> PyResult<(u64, T)> {
+        self.reader.read(name, object, |memory| {
+            if self.first.is_empty() {
+                (self.first, self.place) = (name, memory.place);
+            }
+            if memory.place != self.place {
+                return Err(PyValueError::new_err(format!(
+                    "{name} is on {}, but {} is on {}; all tensors must be on one device",
+                    memory.place, self.first, self.place
+                )));
+            }
+            Ok((memory.address, describe(memory)?))
+        })
     }
 
     /// Runs `on_host` without the GIL, or `on_gpu` with a workspace's address and the framework's current stream.
@@ -79,22 +82,21 @@ impl<'a, 'py> Call<'a, 'py> {
         on_host: impl FnOnce(&Addresses) -> rapt_attn::Result<()> + Send,
         on_gpu: impl FnOnce(&Addresses, u64, Stream) -> rapt_attn::Result<()>,
     ) -> PyResult<()> {
-        let py = self.framework.py();
+        let py = self.reader.framework.py();
         let Place::Cuda(ordinal) = self.place else {
             static CORES: LazyLock<usize> = LazyLock::new(cpu::threads);
             let (cores, addresses) = (*CORES, &self.addresses);
-            cpu::set_threads(self.framework.threads()?.unwrap_or(cores));
+            cpu::set_threads(self.reader.framework.threads()?.unwrap_or(cores));
             return py.detach(|| on_host(addresses)).map_err(raise);
         };
-        let stream = self.stream.map_or_else(|| self.framework.stream(ordinal), Ok)?;
+        let stream = self.reader.stream(ordinal)?;
         let allocated;
         let scratch = match workspace {
             Workspace::At(address) => address,
             Workspace::From(None) => 0,
             Workspace::From(Some(allocator)) => {
                 allocated = allocator.allocate(py)?;
-                let (memory, ()) = Memory::read(self.framework, "workspace", &allocated, |_| Ok(()))?;
-                self.hold("workspace", memory)?
+                self.read("workspace", &allocated, |_| Ok(()))?.0
             }
         };
         on_gpu(&self.addresses, scratch.next_multiple_of(Plan::WORKSPACE_ALIGNMENT), stream).map_err(raise)

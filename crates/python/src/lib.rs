@@ -4,6 +4,7 @@ mod arguments;
 mod attention;
 mod call;
 mod error;
+mod exchange;
 mod framework;
 mod functions;
 mod memory;

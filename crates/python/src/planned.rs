@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use dlpark::tensor::TensorRef;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -14,7 +13,8 @@ use crate::arguments;
 use crate::attention::Prepared;
 use crate::call::{Call, Workspace};
 use crate::framework::{Framework, with_room_to_align};
-use crate::memory::{Memory, Place, invalid};
+use crate::memory::{Memory, Place};
+use crate::tensor;
 
 #[pyclass(frozen)]
 pub struct Planned {
@@ -72,17 +72,17 @@ impl Planned {
                 name => replaced.push((self.operand(name)?, object)),
             }
         }
-        let tensor = |operand| {
-            let planned = || self.operands.iter().find(|(own, _)| *own == operand)?.1.as_ref().map(|own| own.bind(py));
-            replaced.iter().find(|(own, _)| *own == operand).map(|(_, object)| object).or_else(planned)
-        };
-
+        let replacement = |operand| replaced.iter().find(|(own, _)| *own == operand).map(|(_, object)| object);
         let mut call = Call::new(&framework);
-        for &(operand, _) in &self.operands {
-            if let Some(object) = tensor(operand) {
-                self.require_planned(operand, call.add(operand, object)?, call.place)?;
+        for (operand, own) in &self.operands {
+            if let Some(object) = replacement(*operand).or(own.as_ref().map(|own| own.bind(py))) {
+                call.add(*operand, object, |memory| self.require_planned(*operand, object, memory))?;
             }
         }
+        let tensor = |operand| {
+            let planned = || self.operands.iter().find(|(own, _)| *own == operand)?.1.as_ref().map(|own| own.bind(py));
+            replacement(operand).or_else(planned)
+        };
         let scratch = match &workspace {
             Some(object) => Workspace::At(self.workspace(&mut call, object)?),
             None => Workspace::From(self.prepared.workspace.as_ref()),
@@ -100,22 +100,21 @@ impl Planned {
         })
     }
 
-    fn require_planned(&self, operand: Operand, found: TensorSpec, place: Place) -> PyResult<()> {
-        let planned = self.prepared.specs[operand];
-        // An empty tensor's strides mean nothing. The plan checks alignment itself.
-        let is_alike = found.unaligned() == planned.unaligned()
-            || (found.elements() == 0 && (found.dtype(), found.shape()) == (planned.dtype(), planned.shape()));
-        if is_alike && place == self.place {
+    /// The plan checks alignment itself.
+    #[inline]
+    fn require_planned(&self, operand: Operand, object: &Bound<PyAny>, memory: &Memory) -> PyResult<()> {
+        let (planned, place) = (&self.prepared.specs[operand], memory.place);
+        if place == self.place && tensor::is_like(planned, operand, object, memory)? {
             return Ok(());
         }
+        let found = tensor::spec(operand, object, memory)?;
         let message = format!("{operand} is {found} on {place}, but in the plan it is {planned} on {}", self.place);
         Err(PyValueError::new_err(message))
     }
 
     /// The address of the caller's workspace, if that is large enough and apart from the tensors.
     fn workspace<'py>(&self, call: &mut Call<'_, 'py>, object: &Bound<'py, PyAny>) -> PyResult<u64> {
-        let (memory, bytes) = Memory::read(call.framework, "workspace", object, contiguous_bytes)?;
-        let (address, needed) = (call.hold("workspace", memory)?, self.workspace_size());
+        let ((address, bytes), needed) = (call.read("workspace", object, contiguous_bytes)?, self.workspace_size());
         if bytes < needed {
             return Err(PyValueError::new_err(format!("workspace has {bytes} bytes, but the plan needs {needed}")));
         }
@@ -131,10 +130,9 @@ impl Planned {
     }
 }
 
-fn contiguous_bytes(view: &TensorRef) -> PyResult<usize> {
-    let strides = view.strides_or_compact().map_err(|error| invalid("workspace", error))?;
-    match (view.shape(), &strides[..]) {
-        (&[size], &[stride]) if stride == 1 || size < 2 => Ok(size as usize * usize::from(view.dtype().bits) / 8),
+fn contiguous_bytes(memory: &Memory) -> PyResult<usize> {
+    match (memory.shape, memory.strides) {
+        (&[size], &[stride]) if stride == 1 || size < 2 => Ok(size as usize * usize::from(memory.dtype.bits) / 8),
         (shape, strides) => Err(PyValueError::new_err(format!(
             "workspace has shape {shape:?} and strides {strides:?}, but must have one axis and no gaps"
         ))),

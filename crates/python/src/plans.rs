@@ -81,12 +81,13 @@ pub fn find<P: Any + Send + Sync>(
     specs: Specs,
     make: impl FnOnce(&Device, &Request, &Specs) -> PyResult<P>,
 ) -> PyResult<Arc<P>> {
-    let key = Key { framework: call.framework.0.as_ptr() as usize, place: call.place, request, specs };
+    let key = Key { framework: call.reader.framework.0.as_ptr() as usize, place: call.place, request, specs };
     let known = plans().known.get(&key).cloned();
     let plan = match known {
         Some(plan) => plan,
         None => {
-            let plan: Shared = Arc::new(make(&device(call.framework.py(), call.place)?, &key.request, &key.specs)?);
+            let plan: Shared =
+                Arc::new(make(&device(call.reader.framework.py(), call.place)?, &key.request, &key.specs)?);
             let _forgotten = remember(key, plan.clone());
             plan
         }

@@ -7,26 +7,26 @@ use rapt_attn::Operand::{Bias, Cos, K, KNew, Lse, Mask, Out, Q, Qv, Seed, Sin, S
 use rapt_attn::{DType, Operand, TensorSpec};
 
 use crate::error::raise;
-use crate::framework::Framework;
-use crate::memory::{Memory, attribute, invalid};
+use crate::memory::{Memory, attribute};
 
-pub struct Tensor {
-    pub spec: TensorSpec,
-    pub memory: Memory,
+#[inline]
+pub fn spec(operand: Operand, object: &Bound<PyAny>, memory: &Memory) -> PyResult<TensorSpec> {
+    let (shape, strides) = (bytemuck::cast_slice(memory.shape), bytemuck::cast_slice(memory.strides));
+    let is_aligned = memory.address.is_multiple_of(TensorSpec::ALIGNMENT);
+    TensorSpec::new(operand, dtype(operand, object, memory.dtype)?, shape, strides, is_aligned).map_err(raise)
 }
 
-impl Tensor {
-    pub fn read<'py>(framework: &Framework<'py>, operand: Operand, object: &Bound<'py, PyAny>) -> PyResult<Self> {
-        let (memory, spec) = Memory::read(framework, operand.name(), object, |view| {
-            let dtype = dtype(operand, object, view.dtype())?;
-            let strides = view.strides_or_compact().map_err(|error| invalid(operand.name(), error))?;
-            TensorSpec::new(operand, dtype, bytemuck::cast_slice(view.shape()), bytemuck::cast_slice(&strides), true)
-                .map_err(raise)
-        })?;
-        Ok(Self { spec: spec.at(memory.address), memory })
-    }
+/// Whether the tensor has `spec`'s dtype, shape and strides. An empty tensor's strides mean nothing.
+#[inline]
+pub fn is_like(spec: &TensorSpec, operand: Operand, object: &Bound<PyAny>, memory: &Memory) -> PyResult<bool> {
+    let (shape, mut strides) = (spec.shape(), spec.strides().iter().zip(memory.strides));
+    let is_axis_like = |(&size, (&own, &found)): (&usize, (&isize, &i64))| size < 2 || own as i64 == found;
+    Ok(bytemuck::cast_slice::<_, usize>(memory.shape) == shape
+        && (shape.iter().zip(&mut strides).all(is_axis_like) || shape.contains(&0))
+        && dtype(operand, object, memory.dtype)? == spec.dtype())
 }
 
+#[inline]
 fn dtype(operand: Operand, object: &Bound<PyAny>, dtype: DLDataType) -> PyResult<DType> {
     Ok(match (dtype.code, dtype.bits, dtype.lanes) {
         (Code::FLOAT, 16, 1) => DType::F16,

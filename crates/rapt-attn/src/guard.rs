@@ -28,8 +28,9 @@ impl Footprint {
         first.wrapping_add_signed(self.bytes.start as i64)..first.wrapping_add_signed(self.bytes.end as i64)
     }
 
-    pub(crate) fn meets(&self, other: &Self, addresses: &[Addresses]) -> bool {
-        let (own, others) = (self.range(addresses), other.range(addresses));
+    #[inline]
+    pub(crate) fn meets(&self, others: &Range<u64>, addresses: &[Addresses]) -> bool {
+        let own = self.range(addresses);
         own.start < others.end && others.start < own.end
     }
 
@@ -137,8 +138,9 @@ impl Guard {
             );
         }
         for output in self.footprints.iter().filter(|footprint| footprint.is_output) {
+            let range = output.range(addresses);
             for other in
-                self.footprints.iter().filter(|&other| output.meets(other, addresses) && !std::ptr::eq(output, other))
+                self.footprints.iter().filter(|&other| !std::ptr::eq(output, other) && other.meets(&range, addresses))
             {
                 ensure!(
                     self.replaces(output, other, addresses) || output.interleaves(other, addresses),

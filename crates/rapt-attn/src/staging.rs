@@ -119,7 +119,8 @@ impl<'a> Staged<'a> {
     fn download(&self, gpu: &dyn rapt_cuda::Device, output: &Footprint) -> Result<()> {
         let [to, from] = [&self.host, &self.placed].map(|addresses| output.range(addresses));
         let len = (to.end - to.start) as usize;
-        let is_alone = self.footprints.iter().filter(|other| output.meets(other, &self.host)).count() == 1;
+        let is_alone =
+            self.footprints.iter().filter(|other| output.meets(&other.range(&self.host), &self.host)).count() == 1;
         // SAFETY: the caller of `new` lent these host bytes exclusively.
         let host = unsafe { slice::from_raw_parts_mut(to.start as *mut u8, len) };
         // SAFETY: the device's bytes are this value's own.

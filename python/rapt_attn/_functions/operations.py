@@ -13,12 +13,8 @@ TRUTH, INTEGER, FLOAT = range(3)
 Operation = Callable[..., Any]
 
 
-class Untraceable(TypeError, AttributeError):
-    """It is also an `AttributeError`, so that libraries can ask what a traced value has."""
-
-
-def untraceable(what: str, advice: str = "") -> Untraceable:
-    return Untraceable(f"score_mod and mask_mod cannot use {what}{'; ' if advice else ''}{advice}")
+def untraceable(what: str, advice: str = "") -> TypeError:
+    return TypeError(f"score_mod and mask_mod cannot use {what}{'; ' if advice else ''}{advice}")
 
 
 def _unary(name: str, least: int) -> Operation:

@@ -10,8 +10,12 @@ from torch.overrides import TorchFunctionMode
 from .operations import FLOAT, FUNCTIONS, INTEGER, METHODS, TRUTH, untraceable
 from .trace import Trace, Value
 
+_READABLE = (torch.float32, torch.int32, torch.int64, torch.bfloat16, torch.float16, torch.bool, torch.float64)
+
 
 class _TorchValue(Value):
+    __slots__ = ()
+
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, operands: tuple[Any, ...] = (), options: Any = None) -> Any:
         name, options = function.__name__.removeprefix("special_"), options or {}
@@ -54,26 +58,25 @@ class TorchTrace(Trace):
             return function(*values)
 
     def kind_of(self, dtype: Any) -> int | None:
-        dtype = dtype.dtype if isinstance(dtype, (Tensor, Value)) else dtype
-        if not isinstance(dtype, torch.dtype) or dtype.is_complex:
+        if not isinstance(dtype, torch.dtype):
+            return self.kind_of(dtype.dtype) if isinstance(dtype, (Value, Tensor)) else None
+        if dtype.is_complex:
             return None
         return FLOAT if dtype.is_floating_point else TRUTH if dtype == torch.bool else INTEGER
 
-    def lift(self, x: Any, context: str = "score_mod or mask_mod computes with") -> Value:
+    def table(self, tensor: Tensor) -> Tensor:
+        if tensor.device != self.device:
+            if not self._is_host_scalar(tensor):
+                found = f"a tensor of shape {list(tensor.shape)} on {tensor.device}"
+                raise ValueError(f"score_mod or mask_mod reads {found}, but the call is on {self.device}")
+            tensor = tensor.to(self.device)
+        return tensor if tensor.dtype in _READABLE else tensor.float() if tensor.is_floating_point() else tensor.long()
+
+    def _lift_tensor(self, x: Any) -> Value:
         # Copying it to a GPU would wait, and could not be captured in a graph.
         if isinstance(x, Tensor) and self._is_host_scalar(x) and not (x.requires_grad or torch.compiler.is_compiling()):
-            x = x.item()
-        return super().lift(x, context)
-
-    def table(self, tensor: Tensor) -> Tensor:
-        if tensor.device != self.device and not self._is_host_scalar(tensor):
-            found = f"a tensor of shape {list(tensor.shape)} on {tensor.device}"
-            raise ValueError(f"score_mod or mask_mod reads {found}, but the call is on {self.device}")
-        if tensor.dtype.is_floating_point:
-            tensor = tensor.float() if tensor.dtype.itemsize == 1 else tensor
-        elif tensor.dtype not in (torch.bool, torch.int32, torch.int64):
-            tensor = tensor.long()
-        return tensor if tensor.device == self.device else tensor.to(self.device)
+            return self.lift(x.item())
+        return super()._lift_tensor(x)
 
     def _is_host_scalar(self, tensor: Tensor) -> bool:
         """Torch lets these mix with tensors on any device."""

@@ -22,6 +22,7 @@ SEQUENCE, HEAD, LENGTHS = (1 << len(TABLES) + bit for bit in range(3))
 class Value:
     """A boolean, an integer or a float that may differ from score to score. Its methods are those of `METHODS`."""
 
+    __slots__ = ("kind", "reads", "step", "trace")
     shape, ndim = (), 0
 
     def __init__(self, trace: "Trace", step: int, kind: int, reads: int) -> None:
@@ -44,9 +45,6 @@ class Value:
 
     def __repr__(self) -> str:
         return f"<a traced {('boolean', 'integer', 'float')[self.kind]}>"
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise untraceable(f"`.{name}` on a traced value")
 
     def __bool__(self) -> NoReturn:
         what = "`if`, `and`, `or`, `not`, `min`, `max` or a chain of comparisons on a traced value"
@@ -118,14 +116,10 @@ class Trace:
         raise NotImplementedError
 
     def add_mask_mod(self, function: Callable[..., Any]) -> None:
-        result = self.lift(self.run(function, *self._coordinates()), "mask_mod returned")
-        if result.kind != TRUTH:
-            raise TypeError(f"mask_mod returned {result}, but must return a boolean")
-        self._finish("mask_mod", TRUTH, result)
+        self._add("mask_mod", function, [])
 
     def add_score_mod(self, function: Callable[..., Any]) -> None:
-        result = self.run(function, self.value_type(self, 0, FLOAT, 0), *self._coordinates())
-        self._finish("score_mod", FLOAT, self.lift(result, "score_mod returned"))
+        self._add("score_mod", function, [self.value_type(self, 0, FLOAT, 0)])
 
     def arguments(self) -> dict[str, Any]:
         """What stands for the functions in a call."""
@@ -173,10 +167,10 @@ class Trace:
 
     def read(self, tensor: Any, index: tuple[Any, ...]) -> Any:
         """`tensor[index]`."""
-        if len(index) < tensor.ndim:
+        if len(index) < len(shape := tensor.shape):
             return Row(self, tensor, index)
-        if len(index) > tensor.ndim or tensor.ndim > 4 or 0 in tensor.shape:
-            what = f"a tensor of shape {list(tensor.shape)} with {len(index)} indices"
+        if len(index) > len(shape) or len(shape) > 4 or 0 in shape:
+            what = f"a tensor of shape {list(shape)} with {len(index)} indices"
             raise untraceable(what, "it needs an element, at most four axes, and one index for each")
         kind, number = self.kind_of(tensor.dtype), self._number_of(tensor)
         if kind is None:
@@ -187,7 +181,9 @@ class Trace:
             self.captured.append(tensor)
         steps, reads = str(number), 1 << number
         for axis, entry in enumerate(index):
-            value = self._lift_index(entry, tensor.shape[axis])
+            value = self.lift(entry) if isinstance(entry, Value) else self._plain_index(entry, shape[axis])
+            if value.kind != INTEGER:
+                raise untraceable(f"{value} as an index", "convert it with its method `long`")
             steps, reads = f"{steps} {value.step}", reads | value.reads
         return self.push("read", kind, steps, reads)
 
@@ -198,14 +194,12 @@ class Trace:
         value: Value = self.read(tensor, (0,) * tensor.ndim)
         return value
 
-    def _lift_index(self, entry: Any, size: int) -> Value:
+    def _plain_index(self, entry: Any, size: int) -> Value:
         if isinstance(entry, slice) or entry is None or entry is Ellipsis:
             raise untraceable("`:`, `...` or None beside a traced index", "slice the tensor first")
         if isinstance(entry, int) and not -size <= entry < size:
             raise IndexError(f"score_mod or mask_mod reads index {entry} of an axis of size {size}")
-        if (value := self.lift(entry)).kind != INTEGER:
-            raise untraceable(f"{value} as an index", "convert it with its method `long`")
-        return value
+        return self.lift(entry)
 
     def _number_of(self, tensor: Any) -> int:
         for number, known in enumerate(self.captured):
@@ -213,8 +207,16 @@ class Trace:
                 return number
         return len(self.captured)
 
-    def _coordinates(self) -> list[Value]:
-        return [self.value_type(self, step, INTEGER, reads) for step, reads in enumerate((SEQUENCE, HEAD, 0, 0), 1)]
-
-    def _finish(self, name: str, kind: int, result: Value) -> None:
-        self.reads |= self.push(name, kind, result.step, result.reads).reads
+    def _add(self, name: str, function: Callable[..., Any], score: list[Value]) -> None:
+        value = self.value_type
+        b, h = value(self, 1, INTEGER, SEQUENCE), value(self, 2, INTEGER, HEAD)
+        try:
+            result = self.run(function, *score, b, h, value(self, _QUERY, INTEGER, 0), value(self, _KEY, INTEGER, 0))
+        except AttributeError as error:
+            if isinstance(error.obj, Value):
+                raise untraceable(f"`.{error.name}` on a traced value") from error
+            raise
+        result = self.lift(result, f"{name} returned")
+        if not score and result.kind != TRUTH:
+            raise TypeError(f"mask_mod returned {result}, but must return a boolean")
+        self.reads |= self.push(name, result.kind, result.step, result.reads).reads

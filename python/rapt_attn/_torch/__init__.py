@@ -5,14 +5,14 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _increment_version, _is_any_autocast_enabled
 
 from .. import _native
-from .._arguments import DIFFERENTIABLE, GRADIENTS, OUTPUTS, Call, as_int64, tensors_of
+from .._arguments import DIFFERENTIABLE, GRADIENTS, OUTPUTS, Call, as_int64
 from .._functions.torch import TorchTrace as Trace
 from . import autograd, direct
-from .checks import NEEDS_GRADIENT, UNUSUAL, all_plain, is_traced, needs_gradient, survey
+from .checks import all_plain, any_requires_grad, has_unusual, is_traced, needs_gradient
 from .plans import new_status, plan, run_plan
 from .serving import append, merge
 
@@ -31,11 +31,10 @@ def attention(call: Call, axis: int | None) -> Any:
             call[name] = _autocast(call.get(name))
 
     traced = is_traced()
-    if found := traced or survey(call.items()):
-        if traced or found == UNUSUAL:
-            call = all_plain(call, OUTPUTS, traced)
-        if traced or found == NEEDS_GRADIENT or needs_gradient(tensors_of(call).values()):
-            return autograd.attention(call, axis, traced) if out is None else _recorded_into(out, call, axis, traced)
+    if traced or has_unusual(call.items()):
+        call = all_plain(call, OUTPUTS, traced)
+    if traced or (is_grad_enabled() and any_requires_grad(*call.values())):
+        return autograd.attention(call, axis, traced) if out is None else _recorded_into(out, call, axis, traced)
     result = _native.attention(direct, call) if axis is None else direct.attention(call, axis)
     if out is not None:
         _increment_version((out,))
@@ -45,12 +44,12 @@ def attention(call: Call, axis: int | None) -> Any:
 def backward(call: Call, wanted: Sequence[str]) -> Call:
     _make_seed(call, False)
     traced = is_traced()
-    if traced or survey(call.items()) == UNUSUAL:
+    if traced or has_unusual(call.items()):
         call = all_plain(call, GRADIENTS, traced)
     places = [call[name] for name in GRADIENTS if call.get(name) is not None]
     if not places:
         return autograd.backward(call, wanted, None)
-    if traced or needs_gradient(tensors_of(call).values()):
+    if traced or needs_gradient(call.values()):
         raise NotImplementedError(
             "dq, dk, dv, dbias and dsinks cannot be passed while autograd or a tracer is recording; "
             "call backward eagerly under torch.no_grad(), or let it allocate them"

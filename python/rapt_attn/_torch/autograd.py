@@ -51,7 +51,7 @@ def _with_qv_joined(call: Call) -> Call:
 def backward(call: Call, wanted: Sequence[str], axis: int | None) -> Call:
     """The backward pass. Its results remember where they came from, so that differentiating them is an error."""
     traced = is_traced()
-    if not traced and not (torch.is_grad_enabled() and needs_gradient(tensors_of(call).values())):
+    if not traced and not needs_gradient(call.values()):
         return direct.backward(call, wanted, axis)
     run = route(_Backward, operators.backward) if traced else _Backward.apply
     gradients = run(*operators.flat({**call, "axis": axis, "wanted": " ".join(wanted)}, operators.BACKWARD))

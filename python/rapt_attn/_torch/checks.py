@@ -1,6 +1,6 @@
 """What has to be known about torch's state, and about a call's tensors, before their memory is read."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -11,11 +11,10 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arguments import SETTINGS, Call, tensors_of
 
-INERT, NEEDS_GRADIENT, UNUSUAL = range(3)
-"""What `survey` finds. Unusual tensors have to go through `all_plain`."""
-
 # Recent torch is removing TorchScript.
 _is_jit_tracing = getattr(torch._C, "_get_tracing_state", lambda: None)
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
+"""It passes over arguments that are not tensors."""
 
 
 def is_traced() -> bool:
@@ -25,33 +24,25 @@ def is_traced() -> bool:
     )
 
 
-def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
-    if is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
+def needs_gradient(arguments: Iterable[object]) -> bool:
+    if not is_dynamo_compiling():
+        return is_grad_enabled() and any_requires_grad(*arguments)
+    return is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in arguments)
 
 
-def refuse_gradient(what: str, tensors: Iterable[Tensor | None]) -> None:
+def refuse_gradient(what: str, tensors: Iterable[object]) -> None:
     if needs_gradient(tensors):
         raise NotImplementedError(
             f"{what} has no backward pass, but a tensor requires grad; call it under torch.no_grad()"
         )
 
 
-def survey(arguments: Iterable[tuple[str, object]]) -> int:
-    """Tells in one pass, since it runs on every call, what an eager call has to do about its tensors."""
-    found, is_recording = INERT if forward_ad._current_level < 0 else UNUSUAL, is_grad_enabled()
+def has_unusual(arguments: Iterable[tuple[str, object]]) -> bool:
+    """Whether an eager call's tensors have to go through `all_plain`."""
     for name, tensor in arguments:
-        if type(tensor) is Tensor:
-            if tensor.is_neg():
-                return UNUSUAL
-            if is_recording and tensor.requires_grad:
-                found, is_recording = found or NEEDS_GRADIENT, False
-        elif tensor is not None and name not in SETTINGS:
-            return UNUSUAL
-    return found
+        if tensor.is_neg() if type(tensor) is Tensor else tensor is not None and name not in SETTINGS:
+            return True
+    return forward_ad._current_level >= 0
 
 
 def all_plain(call: Call, outputs: Collection[str], traced: bool) -> Call:

@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _increment_version
 
 from .. import _native
 from .._arguments import OUTPUTS, Call, tensors_of
 from . import direct, operators
-from .checks import all_plain, is_traced, needs_gradient, refuse_gradient, survey
+from .checks import all_plain, any_requires_grad, has_unusual, is_traced, refuse_gradient
 
 if TYPE_CHECKING:
     from .._plan import Plan
@@ -30,7 +30,11 @@ def plan(call: Call) -> _native.Planned:
 
 def run_plan(plan: "Plan", given: Call) -> Any:
     traced = is_traced()
-    if traced or (given and survey(given.items())) or needs_gradient(plan._trainable):
+    if (
+        traced
+        or (given and has_unusual(given.items()))
+        or (is_grad_enabled() and any_requires_grad(*plan._trainable, **given))
+    ):
         given = all_plain(given, OUTPUTS, traced)
         refuse_gradient("a plan", {**tensors_of(plan._call), **tensors_of(given)}.values())
         if traced:

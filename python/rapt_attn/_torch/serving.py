@@ -15,16 +15,16 @@ from .._arguments import APPEND_OUTPUTS, merge_names
 from .._native import APPEND_OPERANDS
 from . import direct, operators
 from .autograd import refuse_tangents, refuse_twice, route
-from .checks import UNUSUAL, all_plain, is_traced, needs_gradient, refuse_gradient, survey
+from .checks import all_plain, has_unusual, is_traced, needs_gradient, refuse_gradient
 
 _Q, _OUT = map(APPEND_OPERANDS.index, ("q", "out"))
 
 
 def append(tensors: list[Any], layout: str, pairing: str) -> Any:
     traced = is_traced()
-    if traced or survey(zip(APPEND_OPERANDS, tensors, strict=True)):
+    if traced or has_unusual(zip(APPEND_OPERANDS, tensors, strict=True)):
         tensors = list(all_plain(dict(zip(APPEND_OPERANDS, tensors, strict=True)), APPEND_OUTPUTS, traced).values())
-        refuse_gradient("append", tensors)
+    refuse_gradient("append", tensors)
     if tensors[_OUT] is None and tensors[_Q] is not None:
         tensors[_OUT] = torch.empty_like(tensors[_Q])
     if traced:
@@ -39,7 +39,7 @@ def merge(outs: list[Any], lses: list[Any], layout: str, out_dtype: Any) -> Sequ
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype, not {type(out_dtype).__name__}")
     traced, count, parts = is_traced(), len(outs), outs + lses
-    if traced or survey(zip(repeat("part"), parts)) == UNUSUAL:
+    if traced or has_unusual(zip(repeat("part"), parts)):
         parts = list(all_plain(dict(zip(merge_names(count), parts, strict=True)), (), traced).values())
     if traced or needs_gradient(parts):
         run = route(_Merge, _flat_merge) if traced else _Merge.apply
