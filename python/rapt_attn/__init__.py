@@ -2,11 +2,13 @@
 
 from ._attention import attention, attention_qkv
 from ._backward import Gradients, backward
+from ._block_mask import BlockMask, block_mask
 from ._native import __version__
 from ._plan import Plan, plan
 from ._serving import append, merge
 
 __all__ = [
+    "BlockMask",
     "Gradients",
     "Plan",
     "__version__",
@@ -14,6 +16,7 @@ __all__ = [
     "attention",
     "attention_qkv",
     "backward",
+    "block_mask",
     "merge",
     "plan",
     "register_torch_operators",

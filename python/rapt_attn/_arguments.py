@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, Literal, TypedDict, TypeVar
 
+from ._block_mask import BlockMask
 from ._native import TABLES
 
 Call = dict[str, Any]
@@ -24,7 +25,7 @@ class _Shared(TypedDict, total=False):
     alibi_slopes: Any
     sinks: Any
     score_mod: Callable[..., Any] | None
-    mask_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | BlockMask | None
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     seqused_q: Any
@@ -69,7 +70,7 @@ _FLAGS = ("causal", "batch_invariant", "deterministic", "return_lse", "return_st
 DEFAULTS: Call = {"layout": "bshd", "align": "bottom-right", "dropout": 0.0} | dict.fromkeys(_FLAGS, False)
 """Those that are not None."""
 SETTINGS = frozenset(
-    {*DEFAULTS, "scale", "left", "right", "chunk", "softcap", "out_dtype", "program", "integers", "floats"}
+    {*DEFAULTS, "scale", "left", "right", "chunk", "softcap", "out_dtype", "program", "integers", "floats", "mapped"}
 )
 """What a translated call may hold beside tensors."""
 
@@ -101,7 +102,7 @@ def refuse_others(function: str, options: Collection[str], accepted: Collection[
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
 
 
-def translate(call: Call, adapter: Any) -> Any:
+def translate(call: Call, adapter: Any, is_planned: bool = False) -> Any:
     """Replaces the options that the extension does not know. Gives the trace of the functions, if there are any."""
     for name in _NOT_BUILT:
         if call.pop(name, None) is not None:
@@ -112,9 +113,12 @@ def translate(call: Call, adapter: Any) -> Any:
     score_mod, mask_mod = call.pop("score_mod", None), call.pop("mask_mod", None)
     if score_mod is None and mask_mod is None:
         return None
-    trace = adapter.Trace(call["q"].device)
-    if mask_mod is not None:
-        trace.add_mask_mod(_function("mask_mod", mask_mod))
+    if isinstance(mask_mod, BlockMask):
+        trace = mask_mod._resume(call, adapter, is_planned)
+    else:
+        trace = adapter.Trace(call["q"].device)
+        if mask_mod is not None:
+            trace.add_mask_mod(_function("mask_mod", mask_mod))
     if score_mod is not None:
         trace.add_score_mod(_function("score_mod", score_mod))
     call.update(trace.arguments())
@@ -123,7 +127,8 @@ def translate(call: Call, adapter: Any) -> Any:
 
 def _function(name: str, function: Any) -> Any:
     if not callable(function):
-        raise TypeError(f"{name} must be a function or None, not {type(function).__name__}")
+        accepted = "a function, a result of rapt_attn.block_mask" if name == "mask_mod" else "a function"
+        raise TypeError(f"{name} must be {accepted} or None, not {type(function).__name__}")
     return function
 
 

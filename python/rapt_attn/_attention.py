@@ -34,7 +34,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: "Unpack[AttentionOptio
         alibi_slopes: `[Hq]` or `[B, Hq]` floats, by which a score falls for each key between it and the diagonal.
         sinks: `[Hq]` unscaled logits, which join each row's softmax and LSE, and have no value.
         score_mod: Replaces each score, after the bias, with `score_mod(score, b, h, i, j)`. It is traced on every call.
-        mask_mod: Hides the keys for which `mask_mod(b, h, i, j)` is false.
+        mask_mod: Hides the keys for which `mask_mod(b, h, i, j)` is false. It may be a `block_mask`.
         dropout: The probability that a weight is dropped; the others are scaled up to match.
         seed: Decides which: an int, or one int64 on q's device. By default it is drawn from the framework's generator.
         cu_seqlens_q: `[B + 1]` boundaries of the sequences packed in `q`.

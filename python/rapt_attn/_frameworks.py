@@ -15,6 +15,19 @@ def adapter_for(kind: type, name: str = "q") -> Any:
     return _known.get(kind) or _known.setdefault(kind, _imported(kind, name))
 
 
+def adapter_on(device: Any) -> tuple[Any, Any]:
+    """The adapter for a torch device or for `"numpy"`, and an empty tensor there."""
+    if isinstance(device, str) and device == "numpy":
+        import numpy
+
+        return adapter_for(numpy.ndarray), numpy.empty(0)
+    import torch
+
+    if not isinstance(device, (str, int, torch.device)):
+        raise TypeError(f'device must be a torch device, its name or "numpy", not {type(device).__name__}')
+    return adapter_for(torch.Tensor), torch.empty(0, device=device)
+
+
 def _imported(kind: type, name: str) -> Any:
     # Whoever holds a framework's tensor has imported that framework. torch.compile can trace these imports.
     if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):

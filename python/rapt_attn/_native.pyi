@@ -15,6 +15,9 @@ def attention(framework: ModuleType, call: dict[str, Any]) -> Any:
 def backward(framework: ModuleType, call: dict[str, Any]) -> None:
     """Fills the gradients that are in `call`."""
 
+def block_mask(framework: ModuleType, like: Any, call: dict[str, Any]) -> Any:
+    """Gives the map of a mask's blocks, on `like`'s device."""
+
 def append(framework: ModuleType, tensors: list[Any], layout: str, pairing: str) -> None: ...
 def merge(framework: ModuleType, groups: list[list[Any]], layout: str) -> None:
     """Runs either pass. Each group is `[out, lse, dout, dlse]` or its start: the whole's, and then each part's."""

@@ -63,6 +63,24 @@ def merge(outs: list[Any], lses: list[Any], layout: str, out_dtype: Any) -> list
     return whole
 
 
+class Stamp:
+    """A copy of an array, to notice a change by."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.tensor, self.copy = array, np.array(array)
+
+    def holds_for(self, array: Any) -> bool:
+        return bool(np.array_equal(array, self.copy, equal_nan=self.copy.dtype.kind not in "biu"))
+
+
+def checked(lengths: Call) -> Call:
+    return _plain_call(lengths, ())
+
+
+def map_blocks(like: NDArray[Any], call: Call) -> Any:
+    return _native.block_mask(_FRAMEWORK, like, checked(call))
+
+
 def new_status(like: NDArray[Any]) -> NDArray[Any]:
     return np.zeros(1, np.int64)
 

@@ -70,5 +70,5 @@ def plan(q: Any, k: Any, v: Any, *, lse: Any = None, **options: "Unpack[Inferenc
     """
     refuse_others("plan", options, INFERENCE)
     call, adapter = {"q": q, "k": k, "v": v, **options, "lse": lse}, adapter_for(type(q))
-    translate(call, adapter)
+    translate(call, adapter, is_planned=True)
     return Plan(call if lse is None else call | {"return_lse": True}, adapter)

@@ -1,6 +1,6 @@
 //! Maps that say, of each block of scores, whether a mask keeps any of them and whether it keeps all.
 
-use crate::{Coordinate, Operand, Problem, ScoreOp, Storage};
+use crate::{Coordinate, Function, Operand, Problem, ScoreOp, Storage};
 
 /// One of a call's two masks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +34,15 @@ impl BlockMap {
     /// The most pairs of words in a row.
     pub const MOST_WORDS: usize = 128;
 
+    /// The binary logarithm of the keys that a bit stands for, in a sequence of this length.
+    pub fn bit_keys(keys: usize) -> u32 {
+        match keys {
+            ..=0x4_0000 => Self::SIDE.ilog2(),
+            0x4_0001..=0x80_0000 => 11,
+            _ => 18,
+        }
+    }
+
     /// The shape of the tensor that holds it.
     pub fn shape(&self) -> [usize; 4] {
         [self.slabs, self.heads, self.words, 2]
@@ -48,6 +57,14 @@ impl Problem {
             Storage::Batched => self.batch * self.query_slots().div_ceil(BlockMap::SIDE),
             _ if self.batch == 0 => 0,
             _ => self.query_slots() / BlockMap::SIDE + self.batch,
+        }
+    }
+
+    /// The first of those slabs that belongs to a sequence, whose queries start at this slot.
+    pub fn first_slab(&self, sequence: usize, start: usize) -> usize {
+        match self.queries.storage {
+            Storage::Batched => sequence * self.query_slots().div_ceil(BlockMap::SIDE),
+            _ => start / BlockMap::SIDE + sequence,
         }
     }
 
@@ -67,5 +84,14 @@ impl Problem {
             heads: if by_head { self.heads() } else { 1 },
             words: self.key_slots().div_ceil(32 * BlockMap::SIDE).min(BlockMap::MOST_WORDS),
         })
+    }
+}
+
+impl Operand {
+    /// Whether the map of this `mask_mod` depends on the operand's values.
+    pub fn is_mapped_by(self, mask_mod: &Function) -> bool {
+        use Operand::*;
+        matches!(self, CuSeqlensQ | CuSeqlensK | SequsedQ | SequsedK | KStart | PageTable | PageIndptr)
+            || mask_mod.program.lookups().any(|(_, lookup)| lookup.table == self)
     }
 }

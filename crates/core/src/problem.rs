@@ -80,6 +80,11 @@ impl Problem {
     /// The largest size of any axis, which leaves 32-bit token arithmetic some headroom.
     pub const MAX_AXIS: usize = 1 << 30;
 
+    /// The operands that the call writes, where it has them.
+    pub fn outputs(&self) -> &'static [Operand] {
+        if self.only_maps { &[Operand::BlockMask] } else { self.pass.outputs() }
+    }
+
     /// Whether the call has this operand.
     pub fn has(&self, operand: Operand) -> bool {
         self.views.get(operand).is_some()

@@ -7,7 +7,7 @@ use rapt_core::{Addresses, DType, Error, Operands, Pass, Problem, Result};
 use crate::isa::{InstructionSet, Isa, Job};
 use crate::tensor::{Element, Tensor};
 use crate::tile::Blocking;
-use crate::{backward, forward, pool};
+use crate::{backward, forward, pool, score};
 
 /// The widest head. It bounds each thread's working memory.
 const MAX_WIDTH: usize = 1 << 16;
@@ -77,7 +77,7 @@ impl Plan {
     /// may write to the inputs, and nothing else may touch the outputs, which must not overlap any other operand.
     pub unsafe fn run(&self, addresses: &Addresses) -> Result<()> {
         let is_empty = |&operand| self.problem.views.get(operand).is_none_or(|view| view.shape.contains(&0));
-        if self.problem.pass.outputs().iter().all(is_empty) {
+        if self.problem.outputs().iter().all(is_empty) {
             return Ok(());
         }
         // SAFETY: the caller's promise. Only outputs are stored to, and the schedules give each element to one task.
@@ -105,6 +105,7 @@ impl Job for Call<'_> {
     fn run<I: Isa, E: Element>(self, isa: I) -> Result<()> {
         let Plan { problem, blocking, .. } = self.plan;
         match problem.pass {
+            _ if problem.only_maps => score::survey(isa, problem, self.tensors),
             Pass::Forward => forward::run::<I, E>(isa, problem, self.tensors, *blocking),
             Pass::Backward => backward::run::<I, E>(isa, problem, self.tensors, *blocking),
         }

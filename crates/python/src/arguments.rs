@@ -69,6 +69,10 @@ pub fn read<'py>(framework: &Framework<'py>, call: &Bound<'py, PyDict>) -> PyRes
             "chunk" => options.chunk = Some(count("chunk", &value, 1)?),
             "out_dtype" => results.out_dtype = Some(float_dtype(framework, "out_dtype", &value)?),
             "program" => functions.get_or_insert_default().program = value.extract()?,
+            "mapped" => {
+                let sizes: [i64; 4] = value.extract()?;
+                functions.get_or_insert_default().mapped = sizes.map(|size| size.try_into().ok());
+            }
             "integers" => functions.get_or_insert_default().set_integers(&value)?,
             "floats" => functions.get_or_insert_default().set_floats(&value)?,
             name => {

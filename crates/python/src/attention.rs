@@ -9,6 +9,7 @@ use rapt_attn::Operand::{DOut, K, Lse, Out, Q, Stats, V};
 use rapt_attn::{Attention, Device, Operand, Operands, Options, Pass, Plan, TensorSpec};
 
 use crate::arguments::{self, Results, Settings, Tensors, missing};
+use crate::block_mask;
 use crate::call::{Call, Specs, Workspace};
 use crate::error::raise;
 use crate::framework::{Allocator, Framework};
@@ -77,6 +78,7 @@ impl Prepared {
         let mut attention = Attention::from(settings.options);
         if let Some(functions) = &settings.functions {
             attention = functions.added_to(attention, &specs)?;
+            block_mask::check_sizes(functions.mapped, &attention, &specs)?;
         }
         let plan = q.py().detach(|| attention.plan_raw(device, &specs)).map_err(raise)?;
         let workspace = framework.workspace_allocator(q, plan.workspace_bytes())?;

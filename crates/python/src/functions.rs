@@ -6,10 +6,14 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rapt_attn::{Attention, Expr, Operand, Operands, Place, TensorSpec};
 
+use crate::block_mask::Sizes;
+
 /// A program and its numbers.
 #[derive(Default, PartialEq, Hash)]
 pub struct Traced {
     pub program: String,
+    /// What the mask was mapped for, if it is a block mask.
+    pub mapped: Sizes,
     integers: Vec<i32>,
     /// Their bits, so that NaN equals itself.
     floats: Vec<u64>,

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod attention;
+mod block_mask;
 mod call;
 mod error;
 mod exchange;
@@ -42,6 +43,15 @@ mod _native {
     #[pyfunction]
     fn backward<'py>(framework: Bound<'py, PyAny>, call: &Bound<'py, PyDict>) -> PyResult<()> {
         crate::attention::backward(&Framework(framework), call)
+    }
+
+    #[pyfunction]
+    fn block_mask<'py>(
+        framework: Bound<'py, PyAny>,
+        like: &Bound<'py, PyAny>,
+        call: &Bound<'py, PyDict>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        crate::block_mask::make(&Framework(framework), like, call)
     }
 
     #[pyfunction]

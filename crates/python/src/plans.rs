@@ -102,7 +102,7 @@ fn remember(key: Key, plan: Shared) -> impl Sized {
     ((known.len() >= CAPACITY).then(|| mem::take(known)), known.insert(key, plan))
 }
 
-fn device(py: Python, place: Place) -> PyResult<Device> {
+pub fn device(py: Python, place: Place) -> PyResult<Device> {
     match place {
         Place::Host => Ok(plans().host.clone().unwrap_or_else(Device::cpu)),
         Place::Cuda(ordinal) => py.detach(|| Device::cuda(ordinal)).map_err(raise),

@@ -3,7 +3,10 @@
 use rapt_core::Functions;
 
 use crate::runner::for_host;
-use crate::{Align, Device, Expr, Layout, Operands, Options, Place, Plan, Problem, Result, TensorSpec, Tensors};
+use crate::{
+    Align, BlockMask, DType, Device, Expr, Layout, Operand, Operands, Options, Place, Plan, Problem, Result,
+    TensorSpec, Tensors,
+};
 
 /// An attention operation, apart from its tensors.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -106,6 +109,27 @@ impl Attention {
         Plan::new(device, self.problem(specs)?, specs)
     }
 
+    /// Works out which blocks `mask_mod` hides in a call on these host tensors, for that call and others like it.
+    ///
+    /// It reads their lengths and the mask's tables. Of q and k it needs only the shapes, and it ignores the rest.
+    pub fn block_mask(&self, device: &Device, tensors: &Tensors) -> Result<BlockMask> {
+        BlockMask::new(&self.plan_block_mask_raw(device, &for_host(device, tensors.specs()?))?, tensors)
+    }
+
+    /// [`Attention::block_mask`], for [`Plan::run_raw`], whose addresses are then those of the lengths, the mask's tables
+    /// and the output [`Operand::BlockMask`]. That is contiguous int32, aligned, and shaped as its view in the plan's problem.
+    ///
+    /// A call that is given the output trusts it: one made from anything else gives a wrong result, but stays in bounds.
+    pub fn plan_block_mask_raw(&self, device: &Device, specs: &Operands<TensorSpec>) -> Result<Plan> {
+        let problem = Problem::mapping(self.options.layout, &self.functions, specs)?;
+        let is_input = |operand: Operand| self.functions.mask_mod().is_some_and(|it| operand.is_mapped_by(it));
+        let mut own: Operands<_> =
+            specs.iter().filter(|it| is_input(it.0)).map(|(operand, &spec)| (operand, spec)).collect();
+        let map = TensorSpec::contiguous(Operand::BlockMask, DType::I32, &problem.views[Operand::BlockMask].shape)?;
+        own.set(Operand::BlockMask, if device.gpu().is_some() { map } else { map.unaligned() });
+        Plan::new(device, problem, &own)
+    }
+
     /// The PTX of the kernel that an H100 would run for these tensors. It needs no GPU.
     pub fn ptx(&self, specs: &Operands<TensorSpec>) -> Result<String> {
         self.ptx_for(crate::Architecture::SM_90, specs)
@@ -116,12 +140,13 @@ impl Attention {
         Ok(rapt_cuda::ptx_on(&architecture.typical(), &self.problem(specs)?, None)?.concat())
     }
 
-    fn with(&self, options: Options) -> Self {
-        Self { options, functions: self.functions.clone() }
+    /// Validates a call without planning it.
+    pub fn problem(&self, specs: &Operands<TensorSpec>) -> Result<Problem> {
+        Problem::with_functions(&self.options, &self.functions, specs)
     }
 
-    fn problem(&self, specs: &Operands<TensorSpec>) -> Result<Problem> {
-        Problem::with_functions(&self.options, &self.functions, specs)
+    fn with(&self, options: Options) -> Self {
+        Self { options, functions: self.functions.clone() }
     }
 }
 

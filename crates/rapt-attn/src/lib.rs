@@ -25,6 +25,7 @@
 
 mod append;
 mod attention;
+mod block_mask;
 mod device;
 mod guard;
 mod merge;
@@ -35,6 +36,7 @@ mod tensors;
 
 pub use append::{Append, AppendPlan};
 pub use attention::Attention;
+pub use block_mask::BlockMask;
 pub use device::Device;
 pub use half::{bf16, f16};
 pub use merge::{Merge, MergePlan};

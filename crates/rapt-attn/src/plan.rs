@@ -31,6 +31,11 @@ impl Plan {
     pub const WORKSPACE_ALIGNMENT: u64 = 256;
 
     pub(crate) fn new(device: &Device, problem: Problem, specs: &Operands<TensorSpec>) -> Result<Self> {
+        let is_map_aligned = specs.get(Operand::BlockMask).is_none_or(|map| map.aligned() || map.elements() == 0);
+        ensure!(
+            is_map_aligned || device.gpu().is_none(),
+            "block_mask is unaligned, but a GPU needs it at a multiple of 16"
+        );
         let kernel = match device.gpu() {
             None => Kernel::Cpu(Box::new(rapt_cpu::Plan::new(&problem)?)),
             Some(gpu) => Kernel::Gpu(Box::new(rapt_cuda::Prepared::new(gpu, &problem)?)),
@@ -39,7 +44,7 @@ impl Plan {
     }
 
     fn with_kernel(device: &Device, problem: Problem, specs: &Operands<TensorSpec>, kernel: Kernel) -> Self {
-        let guard = Guard::new(slice::from_ref(specs), |_| problem.pass.outputs(), &[]);
+        let guard = Guard::new(slice::from_ref(specs), |_| problem.outputs(), &[]);
         Self { device: device.clone(), problem, specs: *specs, guard, kernel }
     }
 
@@ -166,7 +171,10 @@ impl Plan {
         self.guard.check_specs(&[tensors.specs()?])?;
         let addresses = tensors.addresses();
         // SAFETY: `specs` found each tensor inside its slice, and they are the problem's.
-        unsafe { self.problem.check_lengths(&addresses)? };
+        unsafe {
+            self.problem.check_lengths(&addresses)?;
+            tensors.block_mask.map_or(Ok(()), |block_mask| block_mask.check(&self.problem, &addresses))?;
+        }
         Ok(addresses)
     }
 }
@@ -182,7 +190,7 @@ impl Runner for Plan {
 
     unsafe fn launch(&self, addresses: &[Addresses], workspace: u64, stream: Stream) -> Result<()> {
         let addresses = &addresses[0];
-        let [k, v] = [Operand::K, Operand::V].map(|operand| addresses[operand]);
+        let [k, v] = [Operand::K, Operand::V].map(|operand| addresses.get(operand).copied().unwrap_or_default());
         ensure!(
             !self.problem.v_in_k || k == v || self.specs[Operand::V].elements() == 0,
             "v is at address {v:#x} and k at {k:#x}, but the plan has v_in_k, so they must start together"

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use rapt_core::ensure;
 
-use crate::{Addresses, DType, Operand, Operands, Pass, Result, TensorSpec, bf16, f16};
+use crate::{Addresses, BlockMask, DType, Operand, Operands, Pass, Result, TensorSpec, bf16, f16};
 
 /// A Rust type that a tensor may hold.
 pub trait Element: Copy + sealed::Sealed {
@@ -95,6 +95,7 @@ impl<'a> TensorMut<'a> {
 pub struct Tensors<'a> {
     inputs: Operands<Tensor<'a>>,
     outputs: Operands<TensorMut<'a>>,
+    pub(crate) block_mask: Option<&'a BlockMask>,
 }
 
 impl<'a> Tensors<'a> {
@@ -103,6 +104,7 @@ impl<'a> Tensors<'a> {
         Self {
             inputs: [(Operand::Q, q), (Operand::K, k), (Operand::V, v)].into_iter().collect(),
             outputs: [(Operand::Out, out)].into_iter().collect(),
+            block_mask: None,
         }
     }
 
@@ -112,13 +114,18 @@ impl<'a> Tensors<'a> {
     /// [`Tensors::with_output`].
     pub fn backward(q: Tensor<'a>, k: Tensor<'a>, v: Tensor<'a>, out: Tensor<'a>, dout: Tensor<'a>) -> Self {
         let inputs = [(Operand::Q, q), (Operand::K, k), (Operand::V, v), (Operand::Out, out), (Operand::DOut, dout)];
-        Self { inputs: inputs.into_iter().collect(), outputs: Operands::default() }
+        Self { inputs: inputs.into_iter().collect(), ..Self::default() }
     }
 
     /// Adds or replaces an input, such as a mask, a bias or lengths.
     pub fn with(mut self, operand: Operand, tensor: Tensor<'a>) -> Self {
         self.inputs.set(operand, tensor);
         self
+    }
+
+    /// Spares the call working out which blocks its `mask_mod` hides.
+    pub fn with_block_mask(self, block_mask: &'a BlockMask) -> Self {
+        Self { block_mask: Some(block_mask), ..self.with(Operand::BlockMask, block_mask.tensor()) }
     }
 
     /// Asks for the logarithm of each row's softmax denominator: float32 `[B, Hq, Sq]`, or `[Hq, tokens]` when packed.

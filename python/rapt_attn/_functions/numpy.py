@@ -31,6 +31,7 @@ class _Indexable(np.ndarray[Any, Any]):
 
 
 class NumpyTrace(Trace):
+    library = "NumPy"
     tensor_type, dtypes = np.ndarray, (np.dtype(bool), np.dtype(np.int32), np.dtype(np.float32))
 
     def kind_of(self, dtype: Any) -> int | None:

@@ -49,6 +49,7 @@ def _trace_of(name: str, operands: tuple[Any, ...]) -> Trace:
 
 
 class TorchTrace(Trace):
+    library = "torch"
     value_type, tensor_type, dtypes = _TorchValue, Tensor, (torch.bool, torch.int32, torch.float32)
 
     def run(self, function: Callable[..., Any], *values: Value) -> Any:

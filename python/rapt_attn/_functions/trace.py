@@ -92,6 +92,7 @@ class Trace:
     """A subclass for each framework says what its tensors and dtypes are."""
 
     value_type = Value
+    library: str
     tensor_type: type
     dtypes: tuple[Any, Any, Any]
     """One for each kind."""
@@ -102,6 +103,12 @@ class Trace:
         self.integers: list[int] = []
         self.floats: list[float] = []
         self.captured: list[Any] = []
+
+    def copy(self) -> "Trace":
+        trace = type(self)(self.device)
+        trace.steps, trace.captured, trace.reads = list(self.steps), list(self.captured), self.reads
+        trace.integers, trace.floats = list(self.integers), list(self.floats)
+        return trace
 
     def run(self, function: Callable[..., Any], *values: Value) -> Any:
         """Calls `function` in such a way that it can index tensors with these values."""

@@ -12,11 +12,24 @@ from .. import _native
 from .._arguments import DIFFERENTIABLE, GRADIENTS, OUTPUTS, Call, as_int64
 from .._functions.torch import TorchTrace as Trace
 from . import autograd, direct
+from .block_masks import Stamp, checked, map_blocks
 from .checks import all_plain, any_requires_grad, has_unusual, is_traced, needs_gradient
 from .plans import new_status, plan, run_plan
 from .serving import append, merge
 
-__all__ = ["Trace", "append", "attention", "backward", "merge", "new_status", "plan", "run_plan"]
+__all__ = [
+    "Stamp",
+    "Trace",
+    "append",
+    "attention",
+    "backward",
+    "checked",
+    "map_blocks",
+    "merge",
+    "new_status",
+    "plan",
+    "run_plan",
+]
 
 _LOWER_PRECISION_OF = (torch.float32, torch.float16, torch.bfloat16)
 

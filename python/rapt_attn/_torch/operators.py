@@ -18,14 +18,14 @@ from . import direct
 
 _INPUTS = (
     *("k", "v", "mask", "bias", "cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "k_start", "seed", "qv"),
-    *("page_table", "page_indptr", "alibi_slopes", "sinks", *_native.TABLES),
+    *("page_table", "page_indptr", "alibi_slopes", "sinks", "block_mask", *_native.TABLES),
 )
 _SAVED = ("out", "lse", "stats", "dout", "dlse")
 _SHARED = (
     *("Tensor q", *(f"Tensor? {name}" for name in _INPUTS)),
     *("str layout", "float? scale", "bool causal", "str align", "float? dropout"),
     *("int? left", "int? right", "int? chunk", "float? softcap"),
-    *("str? program", "SymInt[]? integers", "float[]? floats"),
+    *("str? program", "SymInt[]? integers", "float[]? floats", "SymInt[]? mapped"),
     *("bool batch_invariant", "bool deterministic", "int? axis"),
 )
 _FORWARD = (*_SHARED, "bool return_lse", "bool return_stats", "ScalarType? out_dtype")

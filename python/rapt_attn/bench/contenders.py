@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from .. import _native, attention, plan
+from .. import _native, attention, block_mask, plan
 from .call import Adapter, Call, Run
 from .case import PAGE
 from .cudnn_graph import load_cudnn
@@ -39,7 +39,9 @@ def rapt(x: Inputs, **options: Any) -> Call:
     if c.window:
         options.update(window=c.window)
     if c.function:
-        options.update(score_mod=x.functions.score_mod, mask_mod=x.functions.mask_mod)
+        score_mod, mask_mod, _ = x.functions
+        blocks = mask_mod and block_mask(mask_mod, c.batch, c.hq, c.sq, c.sk, device=x.device)
+        options.update(score_mod=score_mod, mask_mod=blocks)
     if c.bias == "shared":
         options.update(mask=x.mask)
     if c.layout == "packed":

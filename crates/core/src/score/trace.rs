@@ -35,6 +35,11 @@ impl Functions {
         self.mask_mod = Some(Function::trace(|_, at| closure(at)));
     }
 
+    /// The function that says which keys a query attends to.
+    pub fn mask_mod(&self) -> Option<&Function> {
+        self.mask_mod.as_ref()
+    }
+
     /// Those that are present, by name.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Function)> {
         let both = [("score_mod", &self.score_mod), ("mask_mod", &self.mask_mod)];

@@ -4,8 +4,8 @@ use super::{Call, check_dtype, check_shape};
 use crate::DType::{BF16, Bool, F16, F32, F64, I32, I64};
 use crate::Operand::*;
 use crate::{
-    DType, Dropout, Error, Function, Functions, Layout, Operand, Operands, Options, Pass, Problem, Result, TensorSpec,
-    View, Visibility,
+    DType, Dropout, Error, Function, Functions, Layout, Masking, Operand, Operands, Options, Pass, Problem, Result,
+    TensorSpec, View, Visibility,
 };
 use crate::{ensure, score};
 
@@ -60,16 +60,25 @@ impl Problem {
         Ok(problem)
     }
 
-    /// The call that maps `mask_mod`'s blocks for any attention with these shapes of q and k, lengths and tables.
+    /// The call that maps `mask_mod`'s blocks for an attention with these functions and tensors.
     ///
-    /// Without [`Operand::BlockMask`] it cannot run, but [`Problem::block_map`] says what shape that needs.
-    pub fn mapping(layout: Layout, mask_mod: &Functions, specs: &Operands<TensorSpec>) -> Result<Self> {
-        ensure!(mask_mod.mask_mod.is_some(), "mask_mod is missing; a block mask is made from one");
-        let mut specs = *specs;
-        for (operand, like) in [(V, K), (Out, Q)] {
-            specs.get(like).copied().into_iter().for_each(|spec| specs.set(operand, spec));
+    /// It ignores what the map does not depend on, and adds [`Operand::BlockMask`].
+    pub fn mapping(layout: Layout, functions: &Functions, specs: &Operands<TensorSpec>) -> Result<Self> {
+        let Some(mask_mod) = functions.mask_mod() else {
+            return Err(Error::Invalid("mask_mod is missing; a block mask is made from one".into()));
+        };
+        let inputs = specs.iter().filter(|(operand, _)| operand.is_mapped_by(mask_mod));
+        let mut own: Operands<_> = inputs.map(|(operand, &spec)| (operand, spec)).collect();
+        for (operand, like) in [(Q, Q), (K, K), (V, K), (Out, Q)] {
+            // Any device has a plan for narrow heads of float16.
+            if let Some((_, rows)) = specs.get(like).and_then(|spec| spec.shape().split_last()) {
+                own.set(operand, TensorSpec::contiguous(operand, F16, &[rows, &[8]].concat())?);
+            }
         }
-        let problem = Self::with_functions(&Options { layout, ..Options::default() }, mask_mod, &specs)?;
+        let functions = Functions { score_mod: None, mask_mod: Some(mask_mod.clone()) };
+        let mut problem = Self::with_functions(&Options { layout, ..Options::default() }, &functions, &own)?;
+        let shape = problem.block_map(Masking::Function).unwrap_or_default().shape();
+        problem.views.set(BlockMask, TensorSpec::contiguous(BlockMask, I32, &shape)?.broadcast_view());
         Ok(Self { only_maps: true, ..problem })
     }
 }

@@ -38,8 +38,8 @@ impl Call<'_> {
         };
         let expected = TensorSpec::contiguous(Operand::BlockMask, I32, &map.shape())?;
         ensure!(
-            *spec == expected || spec.elements() + expected.elements() == 0,
-            "block_mask is {spec}, but this call's must be {expected}, at an aligned address"
+            spec.unaligned() == expected.unaligned() || spec.elements() + expected.elements() == 0,
+            "block_mask is {spec}, but this call's must be {expected}"
         );
         Ok(())
     }

@@ -222,8 +222,11 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
                 None => self.differentiate(query, weights, gradients, None),
             }
             if let Some((derivative, interpreter)) = derivative {
-                let run =
-                    Run { products: &work.products[row], gradients, ..Run::new::<I>(tile, query.position, &seen) };
+                let run = Run {
+                    products: &work.products[row],
+                    gradients,
+                    ..Run::new::<I>(tile.sequence, query.position, &seen)
+                };
                 interpreter.run(isa, run, &mut work.registers);
                 let terms = |step: usize| &bytemuck::cast_slice(&work.registers[step])[..seen.len()];
                 if let (Some(dbias), Some(step)) = (&mut targets.dbias, derivative.bias) {

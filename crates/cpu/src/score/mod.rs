@@ -1,6 +1,7 @@
 //! Turns products into the softmax's input, and finds the blocks in which that would all be −∞.
 
 mod interpreter;
+mod map;
 mod read;
 
 use std::ops::Range;
@@ -11,9 +12,12 @@ use rapt_core::{Operand, Operands, Problem};
 
 use crate::grid::Grid;
 use crate::isa::{Isa, MAX_LANES, Vector, lanes_mut};
+use crate::sequence::Sequence;
 use crate::tensor::Tensor;
 use crate::tile::{Position, Tile};
 pub(crate) use interpreter::{Interpreter, Run};
+use map::Map;
+pub(crate) use map::survey;
 pub(crate) use read::{Indices, index_of};
 
 /// What the scores that [`Scorer`] leaves are still to be multiplied by.
@@ -32,6 +36,7 @@ pub(crate) struct Scorer<'a> {
     /// None if the softmax can take the products as they are.
     score: Option<Interpreter<'a>>,
     mask: Option<Interpreter<'a>>,
+    map: Option<Map<'a>>,
 }
 
 impl<'a> Scorer<'a> {
@@ -40,6 +45,7 @@ impl<'a> Scorer<'a> {
         Self {
             score: (!problem.folds_scale() || !problem.score.is_identity()).then(|| interpreter(problem.score.clone())),
             mask: problem.score.mask().map(interpreter),
+            map: Map::given(problem, tensors),
         }
     }
 
@@ -55,8 +61,11 @@ impl<'a> Scorer<'a> {
     ) -> Option<Range<usize>> {
         let keys = Some(tile.keys(band.clone(), block)).filter(|keys| !keys.is_empty())?;
         let Some(mask) = &self.mask else { return Some(keys) };
+        if self.map.is_some_and(|map| !tile.positions(band.clone()).any(|at| map.may_keep(tile.sequence, at, &keys))) {
+            return None;
+        }
         let mut shows = |position, keys: &Range<usize>| {
-            mask.run(isa, Run::new::<I>(tile, position, keys), registers);
+            mask.run(isa, Run::new::<I>(tile.sequence, position, keys), registers);
             let truths: &[f32] = bytemuck::cast_slice(&registers[mask.steps() - 1]);
             truths[tile.visible(position, keys)].iter().fold(false, |any, &truth| any | (truth != 0.0))
         };
@@ -81,7 +90,7 @@ impl<'a> Scorer<'a> {
         for (row, position) in tile.positions(band).enumerate() {
             let scores = &mut products[row][..vectors];
             if let Some(score) = &self.score {
-                score.run(isa, Run { products: scores, ..Run::new::<I>(tile, position, keys) }, registers);
+                score.run(isa, Run { products: scores, ..Run::new::<I>(tile.sequence, position, keys) }, registers);
                 scores.copy_from_slice(&registers[score.steps() - 1][..vectors]);
             }
             hide(isa, scores, tile.visible(position, keys));
@@ -92,8 +101,8 @@ impl<'a> Scorer<'a> {
 impl<'a, V> Run<'a, V> {
     /// A row's scores with `keys`, without their products or gradients.
     #[inline(always)]
-    pub fn new<I: Isa>(tile: &Tile<'a>, position: Position, keys: &Range<usize>) -> Self {
-        let (sequence, vectors) = (tile.sequence, keys.len().div_ceil(I::LANES));
+    pub fn new<I: Isa>(sequence: &'a Sequence, position: Position, keys: &Range<usize>) -> Self {
+        let vectors = keys.len().div_ceil(I::LANES);
         Self { sequence, position, first_key: keys.start, vectors, products: &[], gradients: &[] }
     }
 }

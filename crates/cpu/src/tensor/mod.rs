@@ -74,14 +74,17 @@ pub(crate) struct Tensor<'a> {
 }
 
 impl<'a> Tensor<'a> {
-    /// A call's tensors.
+    /// A call's tensors. One that only maps has no addresses for q, k, v and out.
     ///
     /// # Safety
     ///
     /// While a tensor or anything taken from it is in use, its elements must be readable at its address. Those that
     /// are stored to must be writable, and touched by nothing else.
     pub unsafe fn all(views: &'a Operands<View>, addresses: &Addresses) -> Operands<Self> {
-        views.iter().map(|(operand, view)| (operand, Self { view, address: addresses[operand] })).collect()
+        views
+            .iter()
+            .filter_map(|(operand, view)| Some((operand, Self { view, address: *addresses.get(operand)? })))
+            .collect()
     }
 
     pub fn dtype(self) -> DType {

@@ -4,6 +4,7 @@
 //! the case that a failure printed with that seed. `RAPT_ARCH=sm_86` makes the simulator, or a GPU, that architecture.
 
 mod append;
+mod block_masks;
 mod buffer;
 mod case;
 mod data;
@@ -63,6 +64,8 @@ macro_rules! suite {
             variants::every_variant_in_training,
             variants::hidden_blocks_are_skipped,
             variants::sinks_of_any_size,
+            block_masks::a_block_mask_changes_no_bit,
+            block_masks::a_block_mask_of_another_call_is_refused,
             variants::windowed_rows_have_the_same_bits_in_any_call,
             variants::windows_and_chunks_lie_where_documented,
             training::gradients_of_one_tile,
