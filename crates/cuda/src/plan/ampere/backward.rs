@@ -8,7 +8,7 @@ use crate::kernels::ampere::backward::Layout;
 use crate::kernels::hopper::best_swizzle;
 use crate::kernels::{Kind, Structure, ledger};
 use crate::plan::backward::most_key_tiles;
-use crate::plan::grid::{Grid, long_sequence};
+use crate::plan::grid::{Grid, long_sequence, typical_lengths};
 
 /// Seats, blocks of keys and stages, best first. More keys add less to dQ in memory, and read less for each product.
 const SHAPES: [[u32; 3]; 8] = [[4, 2, 2], [4, 2, 1], [4, 1, 2], [4, 1, 1], [2, 2, 2], [2, 2, 1], [2, 1, 2], [2, 1, 1]];
@@ -20,7 +20,7 @@ pub fn layout(structure: &Structure, device: &Properties) -> Option<Layout> {
         !structure.modifies_scores() || key_blocks * structure.qk_width.max(structure.v_width) <= 128 || key_blocks == 1
     };
     let layouts = SHAPES.into_iter().flat_map(|[seats, key_blocks, stages]| {
-        [best_swizzle(structure), Swizzle::B64].map(|swizzle| Layout {
+        [Swizzle::B128, Swizzle::B64].map(|swizzle| Layout {
             seats,
             key_blocks,
             stages,
@@ -35,12 +35,10 @@ pub fn layout(structure: &Structure, device: &Properties) -> Option<Layout> {
 pub fn attention(problem: &Problem, structure: &Structure, layout: Layout, device: &Properties) -> Vec<(Kind, Grid)> {
     let places = device.multiprocessors * layout.residents;
     let ctas = most_key_tiles(problem, layout.keys() as usize).min(places.into()) as u32;
-    // Causal tiles average half the steps, so it takes twice as many to fill the time of the longest.
-    let round = (1 + u32::from(problem.visibility.causal)) * ctas;
     let grid = Grid {
         ctas,
         long_sequence: long_sequence(problem),
-        interleaved_tiles: (round as usize / problem.group().max(1)) as i32,
+        interleaved_tiles: interleaved_tiles(problem, layout, ctas as usize) as i32,
         needs_counter: true,
         ..Grid::default()
     };
@@ -48,6 +46,16 @@ pub fn attention(problem: &Problem, structure: &Structure, layout: Layout, devic
     let sweep = is_needed.then(|| (Kind::AmpereBackward(structure.clone(), layout), grid));
     let units = Grid { ctas: units(problem) as u32, ..Grid::default() };
     sweep.into_iter().chain(structure.has(Operand::DQ).then(|| (Kind::Round(structure.clone()), units))).collect()
+}
+
+/// Heads go in groups, longest tile first. The groups are made equal, since a small last one would end with few CTAs busy.
+fn interleaved_tiles(problem: &Problem, layout: Layout, ctas: usize) -> usize {
+    let ranks = typical_lengths(problem).1.div_ceil(layout.keys() as usize).max(1);
+    let heads = problem.kv_heads() * if problem.queries.is_dense() && problem.keys.is_dense() { problem.batch } else { 1 };
+    // Causal tiles average half the steps, so it takes twice as many to fill the time of the longest.
+    let round = (1 + usize::from(problem.visibility.causal)) * ctas;
+    let groups = (heads / round.div_ceil(ranks).max(1)).max(1);
+    heads.div_ceil(groups) * ranks
 }
 
 /// The size of each of the ledger's entries, and their number.

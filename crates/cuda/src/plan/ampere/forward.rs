@@ -4,7 +4,6 @@ use rapt_core::Problem;
 use rapt_ptx::device::Properties;
 
 use crate::kernels::ampere::forward::Layout;
-use crate::kernels::hopper::best_swizzle;
 use crate::kernels::schedule::pieces::{SEGMENT_KEYS, Survey, longest_piece};
 use crate::kernels::schedule::{UNIT_ROWS, packing};
 use crate::kernels::{Kind, Structure};
@@ -40,7 +39,7 @@ pub fn classes(structure: &Structure, device: &Properties) -> Vec<Tiling> {
 fn fit(structure: &Structure, device: &Properties, units: u32, split: Split) -> Option<Tiling> {
     let sharing = BUFFERINGS[..5].iter().map(|&buffering| (2, buffering));
     let choices = sharing.chain(BUFFERINGS.map(|buffering| (1, buffering)));
-    let swizzles = [best_swizzle(structure), Swizzle::B64];
+    let swizzles = [Swizzle::B128, Swizzle::B64];
     let tilings = choices.flat_map(|(residents, (block_keys, stages))| {
         swizzles.map(|swizzle| Tiling {
             consumers: units,
