@@ -204,6 +204,11 @@ fn ptx_follows_its_flags() {
     assert!(plain.contains(".target sm_90a") && plain.contains("wgmma") && plain.contains(".bf16.bf16"));
     assert!(half.contains(".f16.f16"));
     assert_ne!(plain, causal);
+    for (architecture, target) in [("sm_86", ".target sm_80\n"), ("sm_120", ".target sm_90\n")] {
+        let ptx = folder.succeed(&format!("ptx --arch {architecture} --backward"));
+        assert!(ptx.contains(target) && ptx.contains("mma.sync") && !ptx.contains("wgmma"));
+    }
+    folder.fail("ptx --arch sm_75", "sm_80, sm_86");
     folder.fail("ptx --width 640", "512");
     folder.fail("ptx --heads 6 --kv-heads 4", "must divide");
 }

@@ -3,6 +3,9 @@
 //! The driver compiles kernels with its own copy of the assembler, and nothing but lost speed would show that it had
 //! spilled registers or serialised the matrix products.
 
+#[path = "assembler/architectures.rs"]
+mod architectures;
+
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -82,14 +85,27 @@ fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
     Problem::new(&options, &specs).unwrap()
 }
 
+fn assemblers() -> Vec<PathBuf> {
+    let list = env::var_os("RAPT_PTXAS");
+    if list.is_none() {
+        eprintln!("nothing is assembled: RAPT_PTXAS is not set");
+    }
+    list.iter().flat_map(env::split_paths).collect()
+}
+
 /// What is wrong with the kernel, if anything.
-fn complaint(ptxas: &Path, ptx: &str, spill_bytes: u32) -> Option<String> {
+fn complaint(ptxas: &Path, architecture: &str, ptx: &str, spill_bytes: u32) -> Option<String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("kernel.ptx"), ptx).unwrap();
-    let output = Command::new(ptxas).args(["-arch=sm_90a", "-v", "kernel.ptx"]).current_dir(&folder).output().unwrap();
+    let output =
+        Command::new(ptxas).args(["-arch", architecture, "-v", "kernel.ptx"]).current_dir(&folder).output().unwrap();
     let log = String::from_utf8_lossy(&output.stderr);
     // The planner keeps such kernels from a driver that old.
     if log.contains("Unsupported .version") && !ptx.starts_with(".version 8.0") {
+        return None;
+    }
+    // Blackwell is newer than the oldest assembler, and so are its drivers.
+    if log.contains("is not defined for option 'gpu-name'") && architecture.starts_with("sm_1") {
         return None;
     }
     let spilled = log.split_once(" bytes spill stores").and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok());
@@ -118,10 +134,7 @@ fn assert_clean(pass: Pass, forms: &[Form], widths: &[[usize; 2]]) {
 }
 
 fn assert_classes_clean(pass: Pass, splits: bool, forms: &[Form], widths: &[[usize; 2]]) {
-    let Some(assemblers) = env::var_os("RAPT_PTXAS") else {
-        return eprintln!("nothing was assembled: RAPT_PTXAS is not set");
-    };
-    let assemblers: Vec<PathBuf> = env::split_paths(&assemblers).collect();
+    let assemblers = assemblers();
     let cases: Vec<_> = forms.iter().flat_map(|&form| widths.iter().map(move |&widths| (form, widths))).collect();
     let complaints = cases.into_par_iter().flat_map_iter(|(form, widths)| {
         let is_untuned = pass == Pass::Backward && form == Form::Dropout || splits || matches!(form, Form::Paged(_));
@@ -129,7 +142,7 @@ fn assert_classes_clean(pass: Pass, splits: bool, forms: &[Form], widths: &[[usi
         let mut complaints = Vec::new();
         for (name, ptx) in kernels(&problem(pass, form, widths), splits) {
             complaints.extend(assemblers.iter().filter_map(|ptxas| {
-                complaint(ptxas, &ptx, spill_bytes)
+                complaint(ptxas, "sm_90a", &ptx, spill_bytes)
                     .map(|log| format!("{form:?} {widths:?}, {name}, {}\n{log}", ptxas.display()))
             }));
         }

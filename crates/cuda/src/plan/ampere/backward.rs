@@ -5,7 +5,6 @@ use rapt_ptx::device::Properties;
 
 use crate::Swizzle;
 use crate::kernels::ampere::backward::Layout;
-use crate::kernels::hopper::best_swizzle;
 use crate::kernels::{Kind, Structure, ledger};
 use crate::plan::backward::most_key_tiles;
 use crate::plan::grid::{Grid, long_sequence, typical_lengths};
@@ -20,13 +19,7 @@ pub fn layout(structure: &Structure, device: &Properties) -> Option<Layout> {
         !structure.modifies_scores() || key_blocks * structure.qk_width.max(structure.v_width) <= 128 || key_blocks == 1
     };
     let layouts = SHAPES.into_iter().flat_map(|[seats, key_blocks, stages]| {
-        [Swizzle::B128, Swizzle::B64].map(|swizzle| Layout {
-            seats,
-            key_blocks,
-            stages,
-            residents: 1,
-            swizzle,
-        })
+        [Swizzle::B128, Swizzle::B64].map(|swizzle| Layout { seats, key_blocks, stages, residents: 1, swizzle })
     });
     layouts.into_iter().find(|layout| has_room(layout.key_blocks) && layout.fits(structure, device))
 }
@@ -51,7 +44,8 @@ pub fn attention(problem: &Problem, structure: &Structure, layout: Layout, devic
 /// Heads go in groups, longest tile first. The groups are made equal, since a small last one would end with few CTAs busy.
 fn interleaved_tiles(problem: &Problem, layout: Layout, ctas: usize) -> usize {
     let ranks = typical_lengths(problem).1.div_ceil(layout.keys() as usize).max(1);
-    let heads = problem.kv_heads() * if problem.queries.is_dense() && problem.keys.is_dense() { problem.batch } else { 1 };
+    let heads =
+        problem.kv_heads() * if problem.queries.is_dense() && problem.keys.is_dense() { problem.batch } else { 1 };
     // Causal tiles average half the steps, so it takes twice as many to fill the time of the longest.
     let round = (1 + usize::from(problem.visibility.causal)) * ctas;
     let groups = (heads / round.div_ceil(ranks).max(1)).max(1);
