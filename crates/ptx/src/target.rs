@@ -48,6 +48,7 @@ impl Op {
             | Self::SetRegisters { .. } => Target::Sm90a,
             Self::ClusterArrive
             | Self::ClusterWait
+            | Self::StoreMatrix { transposed: true, .. }
             | Self::MapShared { .. }
             | Self::Send { .. }
             | Self::BarrierArrive { expect_bytes: Some(_), .. }

@@ -91,7 +91,7 @@ impl Plan {
             (Family::Hopper, None) => backward::attention(problem, &mut structure, device),
             (Family::Ampere, Some(tiling)) => ampere::forward::attention(problem, &structure, tiling, device),
             (Family::Ampere, None) => {
-                let layout = ampere::backward::layout(&structure, device).ok_or_else(too_wide)?;
+                let layout = ampere::backward::layout(problem, &structure, device).ok_or_else(too_wide)?;
                 ampere::backward::attention(problem, &structure, layout, device)
             }
         };

@@ -12,22 +12,38 @@ use crate::plan::grid::{Grid, long_sequence, typical_lengths};
 /// Seats, blocks of keys and stages, best first. More keys add less to dQ in memory, and read less for each product.
 const SHAPES: [[u32; 3]; 8] = [[4, 2, 2], [4, 2, 1], [4, 1, 2], [4, 1, 1], [2, 2, 2], [2, 2, 1], [2, 1, 2], [2, 1, 1]];
 
-/// The best layout that fits the device, if any does.
-pub fn layout(structure: &Structure, device: &Properties) -> Option<Layout> {
+/// A step with one block of keys in each warp takes this share of the time of a step with two.
+const HALF_STEP: f64 = 0.68;
+
+/// The best layout of each size of tile that fits the device, largest first.
+pub fn layouts(structure: &Structure, device: &Properties) -> Vec<Layout> {
     // An expression's loads and slopes take as many registers again as the scores.
-    let has_room = |key_blocks: u32| {
-        !structure.modifies_scores() || key_blocks * structure.qk_width.max(structure.v_width) <= 128 || key_blocks == 1
-    };
+    let has_room = !structure.modifies_scores() || structure.qk_width.max(structure.v_width) <= 64;
     let layouts = SHAPES.into_iter().flat_map(|[seats, key_blocks, stages]| {
-        [Swizzle::B128, Swizzle::B64].map(|swizzle| Layout { seats, key_blocks, stages, residents: 1, swizzle })
+        [Swizzle::B128, Swizzle::B64].map(|swizzle| Layout { seats, key_blocks, stages, swizzle })
     });
-    layouts.into_iter().find(|layout| has_room(layout.key_blocks) && layout.fits(structure, device))
+    let mut layouts: Vec<_> =
+        layouts.filter(|layout| (has_room || layout.key_blocks == 1) && layout.fits(structure, device)).collect();
+    layouts.dedup_by_key(|layout| (layout.seats, layout.key_blocks));
+    layouts
+}
+
+/// The largest tiles, unless halving them pays by using more multiprocessors.
+pub fn layout(problem: &Problem, structure: &Structure, device: &Properties) -> Option<Layout> {
+    let layouts = layouts(structure, device);
+    let largest = *layouts.first()?;
+    // In steps of the longest tile.
+    let time = |layout: &Layout| {
+        let rounds = most_key_tiles(problem, layout.keys() as usize) as f64 / f64::from(device.multiprocessors);
+        let rounds = if problem.visibility.causal { (rounds / 2.0).max(1.0) } else { rounds.ceil() };
+        rounds * if layout.key_blocks == 1 { HALF_STEP } else { 1.0 }
+    };
+    layouts.into_iter().filter(|layout| layout.seats == largest.seats).min_by(|a, b| time(a).total_cmp(&time(b)))
 }
 
 /// The sweep, if any gradient needs it, and the kernel that rounds dQ.
 pub fn attention(problem: &Problem, structure: &Structure, layout: Layout, device: &Properties) -> Vec<(Kind, Grid)> {
-    let places = device.multiprocessors * layout.residents;
-    let ctas = most_key_tiles(problem, layout.keys() as usize).min(places.into()) as u32;
+    let ctas = most_key_tiles(problem, layout.keys() as usize).min(device.multiprocessors.into()) as u32;
     let grid = Grid {
         ctas,
         long_sequence: long_sequence(problem),

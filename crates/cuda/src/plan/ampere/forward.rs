@@ -22,16 +22,20 @@ const RATES: [f64; 2] = [700.0, 950.0];
 /// The softmax takes as long as this many more columns.
 const SOFTMAX_COLUMNS: f64 = 48.0;
 /// The share of that rate which a CTA reaches on its own.
-const LONE_SHARE: f64 = 0.65;
+const LONE_SHARE: f64 = 0.55;
 /// What a multiprocessor can read in a clock while all do.
 const BYTES_PER_CLOCK: f64 = 40.0;
 /// Starting and ending a tile, and running the kernel that combines pieces.
 const TILE_CLOCKS: f64 = 2500.0;
 const COMBINE_CLOCKS: f64 = 7000.0;
+/// Surveying the batch, in a class that can split.
+const SURVEY_CLOCKS: f64 = 5000.0;
+/// The share of the longest tile by which CTAs end unevenly: where tiles are paired or equal, and where they are drawn.
+const UNEVENNESS: [f64; 2] = [0.1, 0.5];
 
-/// The classes of `structure` that fit the device: tiles of two units, whole or split, and split tiles of one.
+/// The classes of `structure` that fit the device: tiles of two units or one, whole or split.
 pub fn classes(structure: &Structure, device: &Properties) -> Vec<Tiling> {
-    let shapes = [(2, Split::Never), (2, Split::Workspace(0)), (1, Split::Workspace(0))];
+    let shapes = [(2, Split::Never), (1, Split::Never), (2, Split::Workspace(0)), (1, Split::Workspace(0))];
     shapes.into_iter().filter_map(|(units, split)| fit(structure, device, units, split)).collect()
 }
 
@@ -135,6 +139,10 @@ fn batch_clocks(problem: &Problem, layout: Layout, grid: &Grid, device: &Propert
     });
     let slowest = most(&|tiles| tiles.most_blocks.min(piece) * tiles.block_clocks) / LONE_SHARE + TILE_CLOCKS;
     let spread = work / f64::from(device.multiprocessors);
-    // The last tiles end unevenly.
-    spread.max(slowest) + spread.min(slowest) / 4.0 + if pieces.slots > 0 { COMBINE_CLOCKS } else { 0.0 }
+    let can_split = layout.tiling.split != Split::Never;
+    let is_uneven = can_split && problem.visibility.causal || !layout.structure.is_dense();
+    let extras = [(can_split, SURVEY_CLOCKS), (pieces.slots > 0, COMBINE_CLOCKS)];
+    spread.max(slowest)
+        + spread.min(slowest) * UNEVENNESS[usize::from(is_uneven)]
+        + extras.into_iter().map(|(applies, clocks)| f64::from(applies) * clocks).sum::<f64>()
 }

@@ -34,7 +34,7 @@ mod tests {
         for (qk_width, v_width) in (1..=72).flat_map(|a| (1..=64).map(move |b| (8 * a, 8 * b))) {
             let structure = Structure { qk_width, v_width, v_in_k: qk_width > 512, ..base.clone() };
             assert!(!super::forward::classes(&structure, &device).is_empty(), "{qk_width}, {v_width}");
-            let has_backward = super::backward::layout(&structure, &device).is_some();
+            let has_backward = !super::backward::layouts(&structure, &device).is_empty();
             assert!(has_backward || qk_width.max(v_width) > 256, "{qk_width}, {v_width}");
         }
     }

@@ -19,8 +19,6 @@ pub struct Layout {
     pub key_blocks: u32,
     /// Steps whose queries shared memory holds: 1 or 2.
     pub stages: u32,
-    /// CTAs on a multiprocessor.
-    pub residents: u32,
     pub swizzle: Swizzle,
 }
 
@@ -50,7 +48,7 @@ impl Layout {
 
     pub fn fits(self, structure: &Structure, device: &Properties) -> bool {
         self.key_blocks * structure.qk_width.max(structure.v_width).next_multiple_of(8) / 2 <= MOST_SUMS
-            && shared_bytes(&self.buffers(structure)) <= device.shared_bytes_each(self.residents)
+            && shared_bytes(&self.buffers(structure)) <= device.shared_bytes_each(1)
     }
 
     pub(super) fn shapes(self, structure: &Structure) -> Shapes {

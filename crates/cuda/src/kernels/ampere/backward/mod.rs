@@ -59,7 +59,7 @@ struct Cta<'a> {
 }
 
 pub fn generate(structure: &Structure, layout: Layout) -> Program<Call> {
-    record("rapt_backward", layout.threads(), layout.residents, |parameters, shared| {
+    record("rapt_backward", layout.threads(), 1, |parameters, shared| {
         let cta = Cta::declare(parameters, shared, structure, layout);
         let order = ragged::Order::declare(parameters, structure, 0).in_step(Lockstep::new(shared, layout.threads()));
         admit_later_grids();

@@ -33,7 +33,7 @@ impl Layout<'_> {
             Split::Workspace(_) => true,
         };
         let buffers = || [self.q().bytes(), tiling.stages * self.stage_bytes()];
-        matches!(tiling.consumers, 1 | 2 | 4)
+        (1..=2).contains(&tiling.consumers)
             && (16..=128).contains(&tiling.block_keys)
             && tiling.block_keys.is_multiple_of(16)
             && (1..=2).contains(&tiling.stages)
