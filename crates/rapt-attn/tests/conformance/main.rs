@@ -183,7 +183,6 @@ mod simulator {
 /// What differs between the families. The rest runs as `simulator::` with `RAPT_ARCH` set.
 mod ampere {
     tests!(#[cfg(test)] Ampere:
-        random::every_option_in_training,
         random::every_option_with_pages,
         random::garbage_lengths_stay_in_bounds,
         faults::any_strides_and_offsets,

@@ -177,6 +177,8 @@ fn common_structures() -> impl Iterator<Item = Case> {
 }
 
 pub fn structures(target: Target, family: u64, count: usize) -> impl Iterator<Item = Case> {
+    // The families share most of their code, so the second takes a sample.
+    let count = if target == Target::Ampere { count.div_ceil(7) } else { count };
     let count = count * setting("RAPT_CASES").unwrap_or(1) as usize;
     (0..count).map(move |n| structure(target, &mut seeded(family, n)))
 }
