@@ -89,9 +89,7 @@ fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], manner: Manner, is
     };
     let has_extra_work = structure.modifies_scores() || structure.has_dropout;
     let spare = spare.saturating_sub(u32::from(has_extra_work) * EXTRA_WORK_REGISTERS);
-    // Without dQ, CUDA 13.0's assembler writes the operand of a later product of the same shape over the held one.
-    let may_hold = dq || ![qk_width, v_width].map(|width| width.next_multiple_of(8)).contains(&(UNIT_ROWS as u32));
-    let holds = [k, k + v].map(|columns| may_hold && columns / 4 <= spare);
+    let holds = [k, k + v].map(|columns| columns / 4 <= spare);
     let mirrors_bias = dq && passes_bias && manner.tiles_bias && !structure.has_dropout;
     // Rows that start inside a sector cost the cache more requests than it can take, unless panels are wide.
     let splits_sectors = qk_width % 16 > 0 && (65..=WIDEST_ASSISTED).contains(&qk_width) && !is_solo;

@@ -63,6 +63,11 @@ impl Cta<'_> {
             };
             let own_end = consumer.take_own_steps(&mut progress, &dq);
             sync_warp();
+            // This never runs. If only products read held operands, assemblers up to CUDA 13.0 may write over them.
+            rarely(own_end.lt(0), || {
+                let vectors = held_k.iter().chain(&held_v).flat_map(|held| held.pairs().chunks(4));
+                vectors.zip((0..).step_by(16)).for_each(|(vector, offset)| k.data().plus(offset).store_all(vector));
+            });
             let solo = progress.solo;
             v.into_iter().for_each(Filled::release);
 
