@@ -165,7 +165,8 @@ impl ElementRow {
             DType::BF16 => element.store_bytes(2, U32::pack(Half::BF16, [value; 2])),
             DType::F32 => element.store(value),
             DType::F64 => element.store(value.widen_double()),
-            DType::Bool | DType::I32 | DType::I64 => unreachable!("validation admits only floats as results"),
+            DType::Bool => element.store_bytes(1, value.eq(0.0).select(0, 1)),
+            DType::I32 | DType::I64 => unreachable!("no integers are written"),
         }
     }
 }

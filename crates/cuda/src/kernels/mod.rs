@@ -59,6 +59,8 @@ pub enum Kind {
     CombineRuns(Structure),
     /// Makes the map of a mask's blocks.
     Survey(Structure, Masking),
+    /// Makes the stencils of `mask_mod`, from its map.
+    Stencils(Structure),
     /// Zeroes the gradients of slots in no sequence.
     Zero(Structure),
     /// Prepares the ledger for the backward pass.
@@ -90,6 +92,7 @@ impl Kind {
             Self::Decode(structure, decoding) => decode::generate(structure, *decoding),
             Self::CombineRuns(structure) => combine::generate_for_runs(structure),
             Self::Survey(structure, masking) => sparsity::survey::generate(structure, *masking),
+            Self::Stencils(structure) => sparsity::stencils::generate(structure),
             Self::Zero(structure) => zero::generate(structure),
             Self::Summary(structure) => ledger::generate(structure),
             Self::SinkGradient(structure) => sink_gradient::generate(structure),
@@ -126,6 +129,8 @@ pub struct Structure {
     pub mask_mod: Option<ScoreProgram>,
     /// The masks that have a map of their blocks. A plan whose kernels read none may clear it.
     pub maps: Vec<Masking>,
+    /// Whether `mask_mod` has stencils. A plan whose kernel reads them may set it.
+    pub has_stencils: bool,
     pub has_dropout: bool,
     /// Whether the gradient of the bias is wanted, and several scores share an entry.
     pub broadcasts_bias: bool,
@@ -165,6 +170,7 @@ impl Structure {
             mask: problem.score.mask(),
             mask_mod: problem.score.mask_mod(),
             maps: sparsity::worth_mapping(problem),
+            has_stencils: false,
             has_dropout: problem.dropout.is_some(),
             broadcasts_bias,
             bias_tally: tally(broadcasts_bias),
@@ -214,6 +220,11 @@ impl Structure {
         self.band.left.or(self.band.chunk).is_some()
     }
 
+    /// Whether the score expression reads a function's table.
+    pub fn has_lookups(&self) -> bool {
+        self.score.iter().any(|score| score.lookups().next().is_some())
+    }
+
     /// Whether a block's scores go through an expression or a mask.
     pub fn modifies_scores(&self) -> bool {
         self.score.is_some() || self.mask.is_some()
@@ -246,6 +257,9 @@ impl Structure {
         match operand {
             _ if self.is_summed_in_memory(operand) => DType::F32,
             Operand::DOut => self.dtypes[Operand::Q],
+            Operand::Bias if self.dtypes[operand] == DType::F64 && self.table_routes.get(operand).is_some() => {
+                DType::F32
+            }
             _ => self.dtypes[operand],
         }
     }

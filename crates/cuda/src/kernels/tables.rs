@@ -1,10 +1,10 @@
 //! Brings tiles of a dense mask or bias through shared memory, and reads them as an accumulator's entries.
 //!
-//! Entries outside the table are zeros or copies of others: they belong to scores that are hidden anyway.
+//! Entries outside the table may be anything: they belong to scores that are hidden anyway.
 
 use std::cell::Cell;
 
-use rapt_core::{DType, Operand, Operands, Problem, View};
+use rapt_core::{BlockMap, DType, Operand, Operands, Problem, View};
 use rapt_ptx::device::{Swizzle, TensorMap};
 use rapt_ptx::ir::Half;
 use rapt_ptx::warp::load_matrices;
@@ -16,22 +16,34 @@ use super::{Call, Structure};
 
 /// Rows this many apart lie alike in their chunks, whatever the stride.
 const PERIOD: i32 = CHUNK_BYTES;
+/// The longest stride at which the rows of a tile are copied as one span.
+const CLOSE_STRIDE: u32 = 63;
+/// An aligned copy of a table pays for its kernel if the call has this many blocks of scores, and reads each entry
+/// this often. It must also stay in the cache.
+const FEWEST_BLOCKS: usize = 2048;
+const FEWEST_READS: usize = 16;
+const MOST_COPIED_ENTRIES: usize = 1 << 22;
 
 /// How a table whose rows are contiguous is copied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Route {
-    /// By the copy engine, into swizzled panels.
+    /// By the copy engine, into swizzled panels; from a copy in the workspace, if it cannot reach the table.
     Tensor,
     /// With `cp.async`, as the aligned chunks that cover each row. Readers make up for where the row starts.
     Rows,
-    /// Likewise, where all queries share one row.
+    /// Likewise, where rows lie so close that they are copied as one span, with whatever lies between them.
+    Span,
+    /// A span of the one row that all queries share.
     OneRow,
 }
 
 impl Route {
     /// Those of the problem's mask and bias.
     pub fn all(problem: &Problem) -> Operands<Self> {
-        let route = |operand| Some((operand, Self::of(problem.views.get(operand)?)?));
+        let route = |operand| {
+            let view = problem.views.get(operand)?;
+            Some((operand, if is_worth_copying(problem, view) { Self::Tensor } else { Self::of(view)? }))
+        };
         [Operand::Mask, Operand::Bias].into_iter().filter_map(route).collect()
     }
 
@@ -40,10 +52,21 @@ impl Route {
             _ if view.dtype == DType::F64 || view.shape.contains(&0) => None,
             [.., 0, 1] => Some(Self::OneRow),
             [.., 1] if is_tileable(view) => Some(Self::Tensor),
+            [.., stride, 1] if (1..=CLOSE_STRIDE as isize).contains(&stride) => Some(Self::Span),
             [.., 1] => Some(Self::Rows),
             _ => None,
         }
     }
+}
+
+fn is_worth_copying(problem: &Problem, view: &View) -> bool {
+    let distinct = (0..4).filter(|&axis| view.strides[axis] != 0).map(|axis| view.shape[axis]);
+    let entries = distinct.fold(1, usize::saturating_mul);
+    let scores = (problem.batch * problem.heads()).saturating_mul(view.shape[2]).saturating_mul(view.shape[3]);
+    let blocks = (problem.slabs() * problem.heads()).saturating_mul(view.shape[3].div_ceil(BlockMap::SIDE));
+    !view.strides[2..].contains(&0)
+        && (1..=MOST_COPIED_ENTRIES.min(scores / FEWEST_READS)).contains(&entries)
+        && blocks >= FEWEST_BLOCKS
 }
 
 /// A tile's first entry. Its key is a multiple of 16.
@@ -67,15 +90,19 @@ pub struct TableLayout {
 impl TableLayout {
     /// For tiles of this many queries and keys, both multiples of 16; absent if the table must stay in global memory.
     pub fn of(structure: &Structure, operand: Operand, [queries, keys]: [u32; 2]) -> Option<Self> {
-        let (route, dtype) = (*structure.table_routes.get(operand)?, structure.dtypes[operand]);
-        let queries = if route == Route::OneRow { 1 } else { queries };
+        let (route, dtype) = (*structure.table_routes.get(operand)?, structure.working_dtype(operand));
+
         Some(Self { route, dtype, queries, row_bytes: keys * dtype.bytes() as u32 })
     }
 
     /// The size of a slot.
     pub fn bytes(self) -> u32 {
-        let bytes =
-            if self.route == Route::Tensor { self.panels().bytes() } else { self.queries * self.pitch() as u32 };
+        let bytes = match self.route {
+            Route::Tensor => self.panels().bytes(),
+            Route::Rows => self.queries * self.pitch() as u32,
+            Route::Span => (self.queries - 1) * CLOSE_STRIDE * self.dtype.bytes() as u32 + self.pitch() as u32,
+            Route::OneRow => self.pitch() as u32,
+        };
         bytes.next_multiple_of(SharedMemory::ALIGNMENT)
     }
 
@@ -117,7 +144,7 @@ impl TableTiles {
             Route::Tensor => {
                 Source::Map(parameters.tensor_map(move |call| tensor_map(call, operand, layout)), matrices)
             }
-            Route::Rows | Route::OneRow => Source::Rows(Elements::declare(parameters, operand)),
+            _ => Source::Rows(Elements::declare(parameters, operand)),
         };
         Self { layout, source, last }
     }
@@ -148,7 +175,11 @@ impl TableTiles {
                 }
             }),
             Source::Rows(elements) => {
-                self.copy_rows(elements, to, corner);
+                if self.layout.route == Route::Rows {
+                    self.copy_rows(elements, to, corner)
+                } else {
+                    self.copy_span(elements, to, corner)
+                }
                 sync_warp();
                 done.count_copies();
             }
@@ -196,6 +227,7 @@ impl TableTiles {
             let address = match layout.route {
                 Route::Tensor => self.swizzled(tile, [own_query, own_byte], [query, byte]),
                 Route::OneRow => tile.plus(shift + own_byte).plus(byte),
+                Route::Span => tile.plus(shift + own_byte + (own_query + query) * stride).plus(byte),
                 Route::Rows => {
                     let start = (shift + (own_query + query % PERIOD) * stride) & (CHUNK_BYTES - 1);
                     tile.plus(own_query * layout.pitch() + start + own_byte).plus(query * layout.pitch() + byte)
@@ -259,27 +291,69 @@ impl TableTiles {
     fn copy_rows(&self, elements: &Elements, tile: Shared, corner: Corner) {
         let layout = self.layout;
         let (chunks, stride) = (Divisor::constant(layout.pitch() / CHUNK_BYTES), elements.stride(2));
-        let first = self.first_row(elements, corner).plus((corner.key * layout.entry_bytes()).widen());
-        let row_bytes =
-            (self.last[1] - corner.key + 1).min(layout.row_bytes as i32 / layout.entry_bytes()) * layout.entry_bytes();
-        let (last_row, items) =
-            (self.last[0] - corner.query, PERIOD.min(layout.queries as i32) * layout.pitch() / CHUNK_BYTES);
-        let copy = |item: I32| {
-            let (row, chunk) = chunks.divide(item);
-            let start = first.plus(row.min(last_row).widen() * stride);
-            let offset = chunk * CHUNK_BYTES - within_chunk(start.0);
-            let bytes = (row_bytes - offset).min(CHUNK_BYTES).max(0);
-            let mut from = start.plus(bytes.gt(0).select(offset, offset - chunk * CHUNK_BYTES).widen());
-            for further in (0..layout.queries as i32).step_by(PERIOD as usize) {
-                let exists = (last_row - row).ge(further);
-                if further > 0 {
-                    from = from.plus(exists.select(stride * i64::from(PERIOD), 0));
+        let (first, row_bytes, last_row) = self.extent(elements, corner);
+        let items = PERIOD * layout.pitch() / CHUNK_BYTES;
+        let carefully = || {
+            deal(var(items), |item| {
+                let (row, chunk) = chunks.divide(item);
+                let start = first.plus(row.min(last_row).widen() * stride);
+                let offset = chunk * CHUNK_BYTES - within_chunk(start.0);
+                let bytes = (row_bytes - offset).min(CHUNK_BYTES).max(0);
+                let mut from = start.plus(bytes.gt(0).select(offset, offset - chunk * CHUNK_BYTES).widen());
+                for further in (0..layout.queries as i32).step_by(PERIOD as usize) {
+                    let exists = (last_row - row).ge(further);
+                    if further > 0 {
+                        from = from.plus(exists.select(stride * i64::from(PERIOD), 0));
+                    }
+                    copy_chunk(
+                        tile.plus(item * CHUNK_BYTES).plus(further * layout.pitch()),
+                        from,
+                        exists.select(bytes, 0),
+                    );
                 }
-                copy_chunk(tile.plus(item * CHUNK_BYTES).plus(further * layout.pitch()), from, exists.select(bytes, 0));
-            }
+            })
         };
-        // If lanes left this loop at different times, the assembler might not make them meet again.
-        for_each(0, items, WARP as i32, |first| when((first + lane()).lt(items), || copy(first + lane())));
+        let quickly = || {
+            let (shift, stride) = (within_chunk(first.0), low_word(stride.cast()));
+            let start = first.plus((var(0) - shift).widen());
+            deal(var(items), |item| {
+                let (row, chunk) = chunks.divide(item);
+                let offset = ((shift + row * stride) & -CHUNK_BYTES) + chunk * CHUNK_BYTES;
+                for further in (0..layout.queries as i32).step_by(PERIOD as usize) {
+                    let from = start.plus(U64::join([(offset + stride * further).cast(), var(0)]).cast::<i64>());
+                    copy_whole(
+                        CHUNK_BYTES as u32,
+                        tile.plus(item * CHUNK_BYTES).plus(further * layout.pitch()),
+                        from,
+                        None,
+                    );
+                }
+            });
+        };
+        // Whatever is read past a row's end then still lies inside the table.
+        let is_inner = last_row.ge(layout.queries as i32) & stride.ge(i64::from(layout.pitch()));
+        branch(is_inner & stride.lt(i64::from(i32::MAX) / i64::from(layout.queries)), quickly, carefully);
+    }
+
+    /// Zeros follow the span as far as readers look.
+    fn copy_span(&self, elements: &Elements, tile: Shared, corner: Corner) {
+        let (layout, stride) = (self.layout, low_word(elements.stride(2).cast()));
+        let (first, row_bytes, last_row) = self.extent(elements, corner);
+        let (shift, rows) = (within_chunk(first.0), layout.queries as i32 - 1);
+        let (start, end) = (first.plus((var(0) - shift).widen()), shift + last_row.min(rows) * stride + row_bytes);
+        deal(Divisor::constant(CHUNK_BYTES).divide_up(stride * rows + layout.pitch()), |chunk| {
+            let offset = chunk * CHUNK_BYTES;
+            let bytes = (end - offset).min(CHUNK_BYTES).max(0);
+            copy_chunk(tile.plus(offset), start.plus(bytes.gt(0).select(offset, 0).widen()), bytes);
+        });
+    }
+
+    /// A tile's first entry, the bytes that each of its rows has in the table, and how many rows follow the first there.
+    fn extent(&self, elements: &Elements, corner: Corner) -> (Global, I32, I32) {
+        let entry_bytes = self.layout.entry_bytes();
+        let keys = (self.last[1] - corner.key + 1).min(self.layout.row_bytes as i32 / entry_bytes);
+        let first = self.first_row(elements, corner).plus(corner.key.widen() * i64::from(entry_bytes));
+        (first, keys * entry_bytes, self.last[0] - corner.query)
     }
 
     fn first_row(&self, elements: &Elements, corner: Corner) -> Global {
@@ -294,6 +368,12 @@ impl TableTiles {
     fn last_start(&self) -> I32 {
         self.last[1] & -16
     }
+}
+
+/// Deals `count` items round the lanes. If those left a loop at different times, the assembler might not make them
+/// meet again.
+fn deal(count: I32, body: impl FnOnce(I32)) {
+    for_each(0, count, WARP as i32, |first| when((first + lane()).lt(count), || body(first + lane())));
 }
 
 /// The value kept for `key`, which replaces any other.
@@ -323,7 +403,6 @@ fn tensor_map(call: &Call, operand: Operand, layout: TableLayout) -> TensorMap {
         strides: [query, head, sequence, 0],
         tile: [shape.row_bytes() / element_bytes, shape.rows, 1, 1, 1],
         swizzle: shape.swizzle,
-        // The next tile's part of each row comes along.
-        fetches_wide: true,
+        fetches_wide: false,
     }
 }

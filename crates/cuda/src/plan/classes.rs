@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use rapt_core::Operand;
+
 use crate::kernels::Structure;
 use crate::kernels::hopper::best_swizzle;
 use crate::kernels::pages::Paging;
@@ -19,6 +21,8 @@ struct Family {
     spare: i32,
     residents: u32,
     split: Split,
+    /// Whether it is for narrow bands, in which the maxima of most blocks move.
+    is_banded: bool,
 }
 
 const LONE: Family = Family {
@@ -29,6 +33,7 @@ const LONE: Family = Family {
     blocks: &[(128, 64), (64, 0), (32, 0), (16, 0)],
     residents: 1,
     split: Split::Never,
+    is_banded: false,
 };
 const HALF_SIZE: Family = Family { residents: 2, blocks: &[(64, 0)], ..LONE };
 const PAIR: Family = Family { consumers: 2, widths: 1..=128, blocks: &[(128, 64), (64, 16)], ..LONE };
@@ -36,6 +41,9 @@ const ANY_PAIR: Family = Family { widths: 1..=256, blocks: &[(128, 64), (64, 16)
 const TRIO: Family =
     Family { consumers: 3, overlap: false, widths: 49..=128, spare: 32, blocks: &[(128, 64), (64, 0)], ..LONE };
 const QUARTET: Family = Family { consumers: 4, overlap: false, widths: 1..=72, spare: 28, blocks: &[(64, 0)], ..LONE };
+/// Streams of a single unit share nothing, so several CTAs hide each other's waits instead.
+const CROWD: Family = Family { consumers: 1, residents: 4, widths: 1..=32, ..QUARTET };
+const BANDED: Family = Family { is_banded: true, ..QUARTET };
 /// Two warpgroups share one unit's columns.
 const WIDE: Family = Family { overlap: false, widths: 257..=512, blocks: &[(64, 0), (32, 0), (16, 0)], ..LONE };
 
@@ -43,13 +51,18 @@ const IN_CLUSTERS: Split = Split::Cluster(1);
 const IN_WORKSPACE: Split = Split::Workspace(0);
 
 /// More consumers hide each other's softmax and share each load; fewer have wider blocks and make more tiles.
-const FAMILIES: [Family; 15] = [
+const FAMILIES: [Family; 20] = [
     QUARTET,
     Family { widths: 1..=96, blocks: &[(64, 32), (48, 16)], ..QUARTET },
     TRIO,
     PAIR,
     Family { widths: 97..=256, blocks: &[(64, 16), (32, 0)], ..PAIR },
     LONE,
+    CROWD,
+    Family { residents: 3, widths: 33..=96, ..CROWD },
+    BANDED,
+    Family { consumers: 3, widths: 73..=128, spare: 32, ..BANDED },
+    Family { consumers: 2, widths: 129..=256, spare: 48, ..BANDED },
     Family { split: IN_CLUSTERS, ..HALF_SIZE },
     Family { split: IN_CLUSTERS, ..LONE },
     Family { split: IN_CLUSTERS, blocks: &[(64, 0)], ..LONE },
@@ -76,32 +89,41 @@ pub fn of(structure: &Structure) -> Vec<Tiling> {
 }
 
 fn fitted(structure: &Structure, blocks: RangeInclusive<u32>) -> Vec<Tiling> {
-    let families = FAMILIES.iter().filter(|family| family.widths.contains(&structure.v_width));
+    let families = FAMILIES.iter().filter(|family| {
+        family.widths.contains(&structure.v_width) && (!family.is_banded || structure.has_first_key())
+    });
     let mut classes: Vec<_> = families.filter_map(|family| family.fit(structure, &blocks)).collect();
     classes.dedup();
     classes
 }
 
 impl Family {
-    /// The family's widest block that fits, with as much buffering as shared memory then allows.
+    /// The family's widest block that fits, with as much buffering as shared memory then allows. Tables are read
+    /// straight from global memory only if no block leaves room for them.
     fn fit(&self, structure: &Structure, allowed: &RangeInclusive<u32>) -> Option<Tiling> {
         let blocks = self.blocks.iter().filter(|(keys, _)| allowed.contains(keys));
-        let with_tables = |block| {
-            let stages = [3, 2, 0].into_iter();
-            stages.flat_map(move |table_stages| {
-                self.bufferings(structure, block).map(move |tiling| Tiling { table_stages, ..tiling })
-            })
-        };
-        blocks.flat_map(|&block| with_tables(block)).find(|tiling| {
+        let direct = blocks.flat_map(|&block| self.bufferings(structure, block));
+        // The maps leave few tiles of a mask to be loaded.
+        let most = if structure.has(Operand::Bias) || structure.maps.is_empty() { 4 } else { 2 };
+        let staged = direct.clone().map(|tiling| Tiling { table_stages: tiling.stages.min(most), ..tiling });
+        staged.chain(direct).find(|tiling| {
+            // An entry that is on its way holds a register, and its address may hold another.
             let loads = 2 * tiling.direct_entries(structure).min(tiling.block_keys as i32 / 2);
-            let draws = if structure.has_dropout && tiling.block_keys > 64 { 16 } else { 0 };
-            tiling.fits(structure) && tiling.spare_registers(structure) >= self.spare + loads + draws
+            let has_extra_work = structure.has_dropout || structure.has_lookups();
+            let extra = if has_extra_work && tiling.block_keys > 64 { 16 } else { 0 };
+            // A pair can do without what its producer takes for tables and maps.
+            let lent = if tiling.consumers == 2 && tiling.has_busy_producer(structure) { 8 } else { 0 };
+            tiling.fits(structure) && tiling.spare_registers(structure) + lent >= self.spare + loads + extra
         })
     }
 
     /// Best first. A second slot for queries is worth more than a third for keys, unless blocks are narrow or a lone
     /// consumer is decoding.
-    fn bufferings(&self, structure: &Structure, (block_keys, narrow_keys): (u32, u32)) -> impl Iterator<Item = Tiling> {
+    fn bufferings(
+        &self,
+        structure: &Structure,
+        (block_keys, narrow_keys): (u32, u32),
+    ) -> impl Iterator<Item = Tiling> + Clone {
         // A lone tile waits for its copies, and wide panels take the fewest.
         let is_hurried = self.split == IN_CLUSTERS && (33..=128).contains(&structure.qk_width.max(structure.v_width));
         let swizzle = if is_hurried { Swizzle::B128 } else { best_swizzle(structure) };
@@ -112,6 +134,9 @@ impl Family {
         // With wide values, staging the output gains more than a third stage.
         let without_staging = Vec::from_iter((whole <= 128).then_some((3, 1, 0)));
         let choices = match self.split {
+            Split::Never if self.residents > 1 => vec![(3, 2, whole), (2, 2, whole), (2, 1, whole)],
+            // Units start at different blocks, so a tile is best held whole.
+            _ if self.is_banded => [&[8, 7, 6, 5].map(|stages| (stages, 2, whole))[..], &two_slots, &one_slot].concat(),
             _ if self.split == IN_CLUSTERS || self.residents > 1 => {
                 [&one_slot[..2], &without_staging, &one_slot[2..]].concat()
             }
@@ -119,6 +144,8 @@ impl Family {
             _ => [&two_slots[..], &one_slot].concat(),
         };
         let can_stage = u32::from(structure.can_stage_out() && *self.widths.end() <= 256);
+        // Under ALiBi, scores rise all the way to the diagonal.
+        let is_eager = self.is_banded || self.residents > 2 || structure.has(Operand::AlibiSlopes);
         choices.into_iter().map(move |(stages, q_slots, staged_columns)| {
             let tiling = Tiling {
                 consumers: self.consumers,
@@ -127,9 +154,9 @@ impl Family {
                 stages,
                 q_slots,
                 table_stages: 0,
-                is_eager: false,
+                is_eager,
                 takes_turns: self.consumers > 1,
-                overlap: self.overlap,
+                overlap: self.overlap && !is_eager,
                 staged_panels: can_stage * staged_columns.min(whole).div_ceil(swizzle.columns()),
                 swizzle,
                 residents: self.residents,

@@ -2,13 +2,14 @@
 
 use std::fmt::Display;
 
-use rapt_core::{Problem, Storage};
+use rapt_core::{BlockMap, Problem, Storage};
 use rapt_ptx::device::{CLUSTER_SIZES, Properties};
 
 use super::grid::{Grid, most_tiles, packing_of, reach};
 use super::{ampere, classes, cost};
 use crate::kernels::pages::Paging;
 use crate::kernels::schedule::pieces::SEGMENT_KEYS;
+use crate::kernels::sparsity::stencils;
 use crate::kernels::{Kind, Structure, combine};
 use crate::{Family, Split, Tiling};
 
@@ -60,6 +61,13 @@ fn in_clusters(problem: &Problem, class: Tiling, device: &Properties) -> impl It
     sizes.map(move |size| Tiling { split: Split::Cluster(size), ..class })
 }
 
+/// Stencils are laid out for units of one head, and whole blocks of a map.
+pub fn has_stencils(problem: &Problem, structure: &Structure, tiling: Tiling) -> bool {
+    tiling.split == Split::Never
+        && tiling.block_keys as usize >= BlockMap::SIDE
+        && stencils::are_worthwhile(problem, structure)
+}
+
 /// The kernels of a forward pass.
 pub fn attention(problem: &Problem, structure: &Structure, tiling: Tiling, device: &Properties) -> Vec<(Kind, Grid)> {
     let grid = Grid::forward(problem, structure, tiling, device);
@@ -87,6 +95,9 @@ pub fn explain(problem: &Problem, structure: &Structure, chosen: Tiling, grid: &
             paging == Some(Paging::Rows),
             "Pages are loaded row by row; a page size that 8 divides, without k_start, is faster.".into(),
         ),
+        (!structure.maps.is_empty(), "Blocks that the masks hide are skipped.".into()),
+        (structure.has_stencils, "A kernel evaluates mask_mod once for all heads.".into()),
+        (chosen.table_stages > 0, "The mask or the bias passes through shared memory.".into()),
         (structure.is_latent(), "Values are loaded once, for both products.".into()),
         (structure.batch_invariant, format!("For batch invariance, keys are summed in segments of {SEGMENT_KEYS}.")),
     ];

@@ -1,6 +1,6 @@
 //! How many tiles a problem has, and how many CTAs share them.
 
-use rapt_core::{Band, Problem, Storage};
+use rapt_core::{Band, Operand, Problem, Storage};
 use rapt_ptx::device::Properties;
 
 use crate::kernels::hopper::forward::Segments;
@@ -23,6 +23,10 @@ pub struct Grid {
     /// When lengths are read on the device, that of a sequence of average length.
     pub tiles_per_stream: i32,
     pub pairing: Pairing,
+    /// Whether all sequences of a head come before the next head, so that a bias which they share stays in the cache.
+    pub heads_lead: bool,
+    /// The streams that go through a narrow band together; it divides their number.
+    pub abreast: i32,
     /// The keys from which a sequence is started before others.
     pub long_sequence: i32,
     /// About how many tiles the heads that take turns should have between them.
@@ -174,6 +178,15 @@ impl Grid {
                 if structure.has_known_tiles() {
                     grid.pairing = Pairing::new(grid.streams, grid.tiles_per_stream, workers as i32, spare_rounds);
                 }
+                let outgrows_cache = |bytes: usize| bytes as u64 > device.l2_bytes / 2;
+                let bias = problem.views.get(Operand::Bias);
+                grid.heads_lead =
+                    bias.is_some_and(|bias| bias.strides[0] == 0 && outgrows_cache(bias.byte_range().len()));
+                // In a narrow band tiles are about equally long, and all heads' keys fit the cache.
+                let (reach, key_bytes) = (reach(problem, tiling), 2 * (problem.qk_width() + problem.v_width()));
+                let is_narrow =
+                    2 * reach <= problem.key_slots() && !outgrows_cache(problem.kv_heads() * reach * key_bytes);
+                grid.abreast = if is_narrow && !grid.heads_lead { problem.kv_heads() as i32 } else { 1 };
                 grid.needs_counter = !structure.has_known_tiles() && most_tiles > 2 * workers;
                 workers
             }

@@ -86,6 +86,8 @@ impl Plan {
             (_, Some(tiling)) => return Err(Error::Unsupported(format!("{tiling:?} does not fit this problem"))),
             (Pass::Backward, None) => None,
         };
+        structure.has_stencils =
+            family == Family::Hopper && tiling.is_some_and(|tiling| forward::has_stencils(problem, &structure, tiling));
         let attention = match (family, tiling) {
             (Family::Hopper, Some(tiling)) => forward::attention(problem, &structure, tiling, device),
             (Family::Hopper, None) => backward::attention(problem, &mut structure, device),
@@ -147,6 +149,11 @@ impl Plan {
         }
         let mut launches = self.repacks(false);
         launches.extend(self.surveys());
+        launches.extend(
+            self.structure
+                .has_stencils
+                .then(|| (Kind::Stencils(self.structure.clone()), sparsity::stencils::size(problem).1)),
+        );
         match problem.pass {
             Pass::Forward if self.attention[0].1.ctas == 0 => return Vec::new(),
             Pass::Forward => launches.extend(self.workspace.has_counters.then_some((Kind::Clear, 1))),

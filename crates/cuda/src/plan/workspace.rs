@@ -3,6 +3,7 @@
 use rapt_core::{Error, Operand, Operands, Problem, Result, View};
 
 use crate::kernels::deep::split;
+use crate::kernels::tables::Route;
 use crate::kernels::tally::Tally;
 use crate::kernels::{Structure, bias_gradient, is_tileable, sparsity};
 
@@ -18,6 +19,8 @@ pub struct Workspace {
     pub maps: [Option<usize>; 2],
     /// Those of the terms and the magnitudes of each float32 input.
     pub splits: Operands<[(usize, View); 2]>,
+    /// That of the stencils of `mask_mod`.
+    pub stencils: usize,
     /// The ledger's offset.
     pub ledger: usize,
     pub entry_bytes: usize,
@@ -73,12 +76,22 @@ impl Workspace {
                 workspace.add_copy(operand, &View { dtype, ..*view }, tally)?;
             }
         }
+        for (operand, _) in structure.table_routes.iter().filter(|(_, route)| **route == Route::Tensor) {
+            let (view, dtype) = (&problem.views[operand], structure.working_dtype(operand));
+            if !is_tileable(view) || view.dtype != dtype {
+                workspace.add_copy(operand, &View { dtype, ..*view }, structure.tally(operand))?;
+            }
+        }
         for &masking in structure.maps.iter().filter(|&&masking| !sparsity::is_given(structure, masking)) {
             let words: usize = problem.block_map(masking).unwrap_or_default().shape().iter().product();
             workspace.maps[masking as usize] = Some(workspace.bytes);
             workspace.bytes += (4 * words).next_multiple_of(ALIGNMENT);
         }
         split::operands(structure).try_for_each(|operand| workspace.add_split(operand, &problem.views[operand]))?;
+        workspace.stencils = workspace.bytes;
+        if structure.has_stencils {
+            workspace.bytes += sparsity::stencils::size(problem).0;
+        }
         (workspace.ledger, workspace.entry_bytes) = (workspace.bytes, entry_bytes);
         workspace.bytes += entries * entry_bytes;
         Ok(workspace)
@@ -116,8 +129,11 @@ impl Workspace {
                 view.shape[3] * tally.words()
             )));
         }
-        let (mut strides, mut elements) =
-            ([0, 0, 0, tally.words() as isize], view.shape[3].next_multiple_of(8) * tally.words());
+        let (mut strides, mut elements) = (
+            [0, 0, 0, tally.words() as isize],
+            view.shape[3].next_multiple_of(8.max(16 / view.dtype.bytes())) * tally.words(),
+        );
+
         for axis in (0..3).rev().filter(|&axis| view.strides[axis] != 0) {
             strides[axis] = elements as isize;
             elements *= view.shape[axis];

@@ -60,14 +60,14 @@ pub fn every_variant_in_training(target: Target) {
     target.verify_training(random::training_cases(target, structures));
 }
 
-/// Units that start at different keys, and each way in which a table reaches shared memory.
+/// Units that start at different keys, each way in which a table reaches shared memory, and stencils.
 pub fn bands_and_tables_in_every_tile_class(target: Target) {
     let window = |left, right| Options { window: (Some(left), right), ..Options::default() };
     let table = |dtype, varies, arrangement| Some(Table { dtype, varies, arrangement });
     let masked = |mask_mod| Modifiers { mask_mod: Some(mask_mod), ..Modifiers::default() };
     let (all, shared, by_key) = ([true; 4], [false, true, true, true], [true, false, false, true]);
-    let base = |queries, keys| Case::dense(2, queries, keys).heads(2, 2).widths(32, 32);
-    let ragged = Case::of(Side::packed(&[300, 0, 70]), Side::packed(&[130, 9, 400])).heads(3, 1);
+    let base = |queries, keys| Case::dense(2, queries, keys).heads(2, 1).widths(16, 16);
+    let ragged = Case::of(Side::packed(&[300, 0, 70]), Side::packed(&[130, 9, 400])).heads(2, 1).widths(16, 16);
     let cases = [
         Case { options: window(100, Some(30)), ..Case::dense(1, 520, 600).heads(1, 1).dropout(0.1).trained() },
         Case { options: Options { chunk: Some(150), ..Options::default() }, ..ragged.clone() },
@@ -87,10 +87,33 @@ pub fn bands_and_tables_in_every_tile_class(target: Target) {
             mask: table(DType::Bool, by_key, Offset(3)),
             ..ragged.clone().causal()
         },
-        Case { modifiers: masked(MaskMod::Document), ..ragged },
-        Case { modifiers: masked(MaskMod::Neighbourhood), ..Case::dense(1, 400, 400).heads(1, 1) },
+        Case { modifiers: masked(MaskMod::Document), ..ragged.heads(4, 1) },
+        Case { modifiers: masked(MaskMod::Neighbourhood), ..Case::dense(2, 330, 330).heads(2, 1).widths(8, 8) },
+        Case { modifiers: masked(MaskMod::Prefix), ..Case::dense(1, 5, 2300).heads(4, 1).widths(8, 8) },
+        Case { modifiers: masked(MaskMod::Document), ..Case::dense(1, 3, 2200).heads(4, 1).widths(8, 8) },
     ];
-    target.each((0..).zip(cases).map(|(seed, case)| Case { seed, ..case }), Trial::verify_every_tile_class);
+    target.each((0..).zip(cases).map(|(seed, case)| Case { seed, ..case }), |trial| {
+        let tilings = rapt_cuda::tilings(trial.plan().unwrap().0.problem()).unwrap();
+        for tiling in tilings.into_iter().filter(|tiling| tiling.split == rapt_cuda::Split::Never) {
+            trial.retile(tiling);
+            trial.verify();
+        }
+    });
+}
+
+/// Tables that many sequences share are first copied into aligned rows.
+pub fn shared_tables_of_any_layout(target: Target) {
+    let shared = |dtype, arrangement| Some(Table { dtype, varies: [false, true, true, true], arrangement });
+    let base = Case::dense(32, 2, 3).heads(64, 1).widths(8, 8);
+    let cases = [(DType::F64, ColumnMajor), (DType::F16, Contiguous)].map(|(dtype, arrangement)| Case {
+        bias: shared(dtype, arrangement),
+        mask: shared(DType::Bool, arrangement),
+        ..base.clone()
+    });
+    target.each(cases, |trial| {
+        trial.verify();
+        assert!(trial.plan().unwrap().0.to_string().contains("mask repacked, bias repacked"));
+    });
 }
 
 /// Beyond 2¹⁷ keys, a tile's record has one bit for several blocks.

@@ -1,9 +1,10 @@
 //! The order of tiles when the host knows every length. Each CTA works out its own, with no shared state.
 
+use rapt_core::{Band, Operand};
 use rapt_ptx::*;
 
 use super::{Batch, Tile};
-use crate::kernels::Call;
+use crate::kernels::{Call, Structure};
 
 /// How causal tiles, whose lengths fall evenly with rank, are balanced over workers, which are CTAs.
 ///
@@ -57,19 +58,30 @@ struct Pairs {
 pub struct Order {
     streams: I32,
     tiles_per_stream: Divisor,
-    kv_heads: Divisor,
+    /// The key heads or, if `heads_lead`, the sequences: what neighbouring streams differ in.
+    minor: Divisor,
+    heads_lead: Option<Pred>,
+    /// Under a band, how many streams take turns; with 1, tiles are paired instead.
+    abreast: Option<Divisor>,
     workers: Divisor,
     pairs: Option<Pairs>,
 }
 
 impl Order {
-    pub fn declare(parameters: &mut Parameters<Call>, causal: bool) -> Self {
+    pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure, is_paired: bool) -> Self {
+        let minor =
+            |call: &Call| if call.grid(0).heads_lead { call.problem().batch } else { call.problem().kv_heads() };
+        let is_banded = is_paired && structure.band != Band::default();
         Self {
             streams: parameters.scalar(|call| call.grid(0).streams),
             tiles_per_stream: parameters.divisor(|call| call.grid(0).tiles_per_stream),
-            kv_heads: parameters.divisor(|call| call.problem().kv_heads() as i32),
+            minor: parameters.divisor(move |call| minor(call) as i32),
+            heads_lead: structure
+                .has(Operand::Bias)
+                .then(|| parameters.scalar(|call| i32::from(call.grid(0).heads_lead)).eq(1)),
+            abreast: is_banded.then(|| parameters.divisor(|call| call.grid(0).abreast)),
             workers: parameters.divisor(|call| call.grid(0).ctas as i32),
-            pairs: causal.then(|| Pairs {
+            pairs: is_paired.then(|| Pairs {
                 rounds: parameters.scalar(|call| call.grid(0).pairing.rounds),
                 group_streams: parameters.divisor(|call| call.grid(0).pairing.group_streams),
                 group_pairs: parameters.divisor(|call| call.grid(0).pairing.group_pairs),
@@ -84,10 +96,19 @@ impl Order {
     pub fn each(&self, batch: &Batch, round: I32, body: impl FnOnce(Tile)) {
         let (worker, workers) = (cta_index(), cta_count());
         repeat(|exit| {
-            let (stream, rank) = match &self.pairs {
+            let paired = || match &self.pairs {
                 Some(pairs) => self.balanced(pairs, worker, workers, round, exit),
                 None => self.rotated(round * workers + worker),
             };
+            let (stream, rank) = self.abreast.map_or_else(paired, |abreast| {
+                let (stream, rank) = self.side_by_side(abreast, round * workers + worker);
+                when(abreast.value.eq(1), || {
+                    let found = paired();
+                    stream.set(found.0);
+                    rank.set(found.1);
+                });
+                (stream, rank)
+            });
             exit.when(stream.ge(self.streams));
             body(self.tile(batch, stream, rank));
         });
@@ -101,7 +122,9 @@ impl Order {
     }
 
     fn tile(&self, batch: &Batch, stream: I32, rank: I32) -> Tile {
-        let (sequence, kv_head) = self.kv_heads.divide(stream);
+        let (major, minor) = self.minor.divide(stream);
+        let (sequence, kv_head) =
+            self.heads_lead.map_or((major, minor), |leads| (leads.select(minor, major), leads.select(major, minor)));
         let (queries, keys) = batch.spans(sequence);
         Tile { sequence, kv_head, rank, queries, keys }
     }
@@ -112,6 +135,14 @@ impl Order {
         let (stream, place) = self.tiles_per_stream.divide(index);
         let (first_round, _) = self.workers.divide(index - place);
         (stream, self.tiles_per_stream.divide(place + first_round).1)
+    }
+
+    /// The stream and rank of the `index`th tile, where several streams go through their ranks together. Heads that
+    /// lie side by side in memory are then read at the same time.
+    fn side_by_side(&self, abreast: Divisor, index: I32) -> (I32, I32) {
+        let (line, member) = abreast.divide(index);
+        let (group, rank) = self.tiles_per_stream.divide(line);
+        (group * abreast.value + member, rank)
     }
 
     /// The stream and rank of a worker's tile in `round`.

@@ -55,7 +55,7 @@ impl Division {
 
     fn form(self, structure: &Structure) -> Form {
         let has_marks = !structure.maps.is_empty();
-        let has_starts = has_marks || structure.band.left.or(structure.band.chunk).is_some();
+        let has_starts = has_marks || structure.has_first_key();
         Form { is_long: self.split != Split::Never, has_starts, has_marks }
     }
 
@@ -149,7 +149,7 @@ impl Scheduler {
         let is_paired = structure.has_diagonal() && split == Split::Never;
         Self {
             order: match is_dense {
-                true => Order::Dense(dense::Order::declare(parameters, is_paired)),
+                true => Order::Dense(dense::Order::declare(parameters, structure, is_paired)),
                 false => Order::Ragged(ragged::Order::declare(parameters, structure, 0)),
             },
             batch: Batch::declare(parameters, structure),

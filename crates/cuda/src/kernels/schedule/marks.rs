@@ -8,7 +8,7 @@ use std::ops::Range;
 use rapt_core::BlockMap;
 use rapt_ptx::*;
 
-use crate::kernels::sparsity::Blocks;
+use crate::kernels::sparsity::{Blocks, Sparsity};
 
 const WORDS: i32 = 64;
 const CELL_KEYS: i32 = BlockMap::SIDE as i32;
@@ -20,6 +20,8 @@ pub struct Marks(pub Shared);
 
 impl Marks {
     pub const BYTES: u32 = 4 * WORDS as u32;
+    /// Up to this many keys, no two cells share a bit.
+    pub const EXACT_KEYS: usize = (WORDS * WORD_KEYS) as usize;
 
     /// Whether a block of this many keys is part of a cell, or lies in one word.
     pub fn suit(block_keys: u32) -> bool {
@@ -64,8 +66,8 @@ pub struct Sheet {
 impl Sieve<'_> {
     /// The unit's `keys` from its first needed cell to its last. `hull` holds those of all units.
     pub fn trim(&self, keys: Range<I32>, hull: Range<I32>, sheet: Option<Sheet>) -> Range<I32> {
-        let (first, end, first_word) = (var(keys.end), var(0), word_of(hull.start));
-        for_each(first_word, word_of(hull.end + (WORD_KEYS - 1)), WARP as i32 / 4, |lowest| {
+        let (first, end, words) = (var(keys.end), var(0), Sparsity::words_of(&hull));
+        for_each(words.start, words.end, WARP as i32 / 4, |lowest| {
             let word = lowest + (lane() >> 2);
             let [needed, whole] = self.words(&keys, word);
             let smeared = [1, 2, 4, 8, 16].into_iter().fold(needed, |bits, distance| bits | (bits >> distance));
@@ -74,7 +76,7 @@ impl Sieve<'_> {
             first.set(needed.gt(0).select(first.min(from), first));
             end.set(needed.gt(0).select(to, end));
             if let Some(sheet) = sheet {
-                sheet.write(word, needed.reduce_quad(|a, b| a | b), whole, lowest.ge(first_word + WORDS));
+                sheet.write(word, needed.reduce_quad(|a, b| a | b), whole, lowest.ge(words.start + WORDS));
             }
         });
         let among_quads = |own: I32, combine: fn(I32, I32) -> I32| {
@@ -85,8 +87,7 @@ impl Sieve<'_> {
 
     /// A word's cells that the unit needs, and those where its masks have nothing to hide that position does not.
     fn words(&self, keys: &Range<I32>, word: I32) -> [U32; 2] {
-        let below = |key: I32| (var(1u32) << (cell_of(key) - word * 32).max(0).cast::<u32>()) - 1;
-        let seen = keys.start.lt(keys.end).select(below(keys.end + (CELL_KEYS - 1)) ^ below(keys.start), 0);
+        let seen = Sparsity::bits_of(keys, word);
         let (any, all) = (var(0), var(u32::MAX));
         for_each(0, seen.gt(0).select(self.heads, 0), 1, |member| {
             let found = (self.blocks)(member).words(word);

@@ -1,5 +1,6 @@
 //! Which blocks of 64 by 64 scores a call's masks hide, and which they keep whole. [`BlockMap`] has the layout.
 
+pub mod stencils;
 pub mod survey;
 
 use std::ops::Range;
@@ -8,6 +9,7 @@ use rapt_core::{BlockMap, Masking, Operand, Problem, Span};
 use rapt_ptx::*;
 
 use super::ledger::Numbering;
+use super::lengths::Lengths;
 use super::{Call, Structure};
 
 /// The binary logarithm of the keys that a word stands for, unless the sequence is too long for that.
@@ -142,4 +144,16 @@ impl Blocks {
         });
         words
     }
+}
+
+/// The sequence that has a map's `slab`, among the first `batch`; its queries; and the slab's first, if it is inside.
+fn locate(numbering: &Numbering, slab: I32, queries: &Lengths, batch: I32) -> (I32, Span<I32>, I32) {
+    let sequence = numbering.sequence_at(slab, queries, batch);
+    let span = queries.span(sequence);
+    (sequence, span, (slab - numbering.first_slab(sequence, span)) * BlockMap::SIDE as i32)
+}
+
+/// How many sequences have slabs of their own in a map.
+fn declare_batch(parameters: &mut Parameters<Call>, masking: Masking) -> I32 {
+    parameters.scalar(move |call| if layout(call, masking).by_sequence { call.problem().batch as i32 } else { 1 })
 }

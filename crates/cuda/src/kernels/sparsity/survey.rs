@@ -3,7 +3,7 @@
 use rapt_core::{BlockMap, Masking, Operand, Problem};
 use rapt_ptx::*;
 
-use super::{Map, bit_keys, layout};
+use super::{Map, bit_keys, declare_batch, locate};
 use crate::kernels::ledger::Numbering;
 use crate::kernels::lengths::{Extent, Lengths};
 use crate::kernels::scores::{Captured, Patch, PatchRows, Scores};
@@ -66,8 +66,7 @@ pub fn generate(structure: &Structure, masking: Masking) -> Program<Call> {
         let (map, numbering) = (Map::declare(parameters, masking), Numbering::declare(parameters, structure));
         let (queries, keys) = (Lengths::of_queries(parameters, structure), Lengths::of_keys(parameters, structure));
         let sharers = parameters.divisor(move |call| grid(call.problem(), masking)[0] as i32);
-        let batch = parameters
-            .scalar(move |call| if layout(call, masking).by_sequence { call.problem().batch as i32 } else { 1 });
+        let batch = declare_batch(parameters, masking);
         let mask = structure.mask_mod.clone().filter(|_| masking == Masking::Function);
         let scores = Scores::declare(parameters, &Structure { score: None, mask, ..structure.clone() });
         let tensor = (masking == Masking::Tensor).then(|| Captured::declare(parameters, structure, Operand::Mask));
@@ -77,9 +76,7 @@ pub fn generate(structure: &Structure, masking: Masking) -> Program<Call> {
 
         let (row, first_word) = sharers.divide(cta_index());
         let (slab, head) = map.heads.divide(row);
-        let sequence = numbering.sequence_at(slab, &queries, batch);
-        let span = queries.span(sequence);
-        let first_query = (slab - numbering.first_slab(sequence, span)) * SIDE;
+        let (sequence, span, first_query) = locate(&numbering, slab, &queries, batch);
         let extent = scores.sight.over(span.len, keys.span(sequence).len);
         let seen = extent.keys_of(first_query).start..extent.unit_key_end(first_query);
         let (shift, warp, word) = (bit_keys(extent.keys), warp_index(), var(first_word));

@@ -21,6 +21,7 @@ use super::WARPS_PER_GROUP;
 use crate::kernels::dropout::Dropout;
 use crate::kernels::schedule::{Scheduler, Split};
 use crate::kernels::scores::Scores;
+use crate::kernels::sparsity::stencils::Stencils;
 use crate::kernels::{Call, Structure};
 use blocks::Blocks;
 use output::Output;
@@ -39,6 +40,7 @@ struct Cta<'a> {
     v: Option<Blocks>,
     tables: Vec<Table>,
     scores: Scores,
+    stencils: Option<Stencils>,
     dropout: Option<Dropout>,
     relay: Option<Relay>,
     segments: Option<Segments>,
@@ -79,6 +81,7 @@ impl<'a> Cta<'a> {
             tiling,
             scheduler: Scheduler::declare(parameters, shared, structure, tiling.division(), readers),
             dropout: Dropout::declare(parameters, structure),
+            stencils: Stencils::declare(parameters, structure),
             relay: (tiling.columns(structure).len() > 1).then(|| Relay::declare(shared, tiling.block_keys)),
             segments: structure.batch_invariant.then(|| Segments::declare(parameters, structure, tiling)),
             output: Output::declare(parameters, shared, structure, tiling, q.ring.start(), scores.remaining_scale),

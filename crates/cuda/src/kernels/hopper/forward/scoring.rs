@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use rapt_core::Operand;
+use rapt_core::{BlockMap, Operand};
 use rapt_ptx::*;
 
 use super::Cta;
 use super::tables::corner;
 use crate::kernels::schedule::Unit;
 use crate::kernels::scores::{Patch, ScoreBlock};
+use crate::kernels::sparsity::stencils::Stencil;
 
 /// With this many registers to spare after its entries, a block's lookups are started before its products are ready.
 const ROOM_TO_FETCH: i32 = 48;
@@ -20,6 +21,8 @@ pub struct WarpScores<'a> {
     warp_row: I32,
     /// The warp's end of each table's ring, and the shift of the unit's tiles.
     tables: Vec<(&'a Receiver, I32)>,
+    /// The unit's slab of stencils.
+    slab: Option<I32>,
 }
 
 /// A block whose products are not ready yet.
@@ -29,12 +32,16 @@ pub struct Awaited<'a> {
     tiles: Vec<Shared>,
     /// Whether the masks keep all of it, if they are mapped.
     is_whole: Option<Pred>,
+    /// Otherwise, the stencil of each 64 keys, with the first of those.
+    stencils: Vec<(I32, Stencil)>,
 }
 
 impl<'a> WarpScores<'a> {
     pub fn new(cta: &'a Cta, receivers: &'a [Receiver], unit: Unit, warp_row: I32) -> Self {
         let shifts = cta.tables.iter().map(|table| table.tiles.shift(corner(unit, var(0))));
-        Self { cta, unit, warp_row, tables: receivers.iter().zip(shifts).collect() }
+        let slab =
+            cta.stencils.as_ref().map(|stencils| stencils.slab(unit.sequence(), unit.queries(), unit.first_row()));
+        Self { cta, unit, warp_row, slab, tables: receivers.iter().zip(shifts).collect() }
     }
 
     /// The keys that position shows to every row of the warp.
@@ -57,19 +64,19 @@ impl<'a> WarpScores<'a> {
         if has_room || tiling.direct_entries(structure) > 0 {
             block = block.fetch(is_whole.is_none());
         }
-        Awaited { block, tiles, is_whole }
+        let stencils = is_whole.map_or(Vec::new(), |is_whole| self.fetch_stencils(first_key, columns, is_whole));
+        Awaited { block, tiles, is_whole, stencils }
     }
 
-    pub fn modify(
-        &self,
-        products: &Accumulator,
-        Awaited { block, tiles, is_whole }: Awaited,
-        shared_keys: &Range<I32>,
-    ) {
+    pub fn modify(&self, products: &Accumulator, awaited: Awaited, shared_keys: &Range<I32>) {
+        let Awaited { block, tiles, is_whole, stencils } = awaited;
         let first_key = block.patch.first_column;
         self.with_tile(Operand::Bias, &tiles, || block.modify(products));
         match is_whole {
             None => self.with_tile(Operand::Mask, &tiles, || block.mask(products)),
+            Some(is_whole) if !stencils.is_empty() => {
+                when(!is_whole, || self.apply_stencils(products, &stencils, || block.mask(products)))
+            }
             Some(is_whole) => when(!is_whole, || {
                 let block =
                     if self.cta.tiling.direct_entries(self.cta.structure) > 0 { block.fetch(true) } else { block };
@@ -81,6 +88,25 @@ impl<'a> WarpScores<'a> {
             is_cut = is_cut | first_key.lt(shared_keys.start);
         }
         when(is_cut, || self.patch(first_key).hide(products));
+    }
+
+    fn fetch_stencils(&self, first_key: I32, columns: u32, is_whole: Pred) -> Vec<(I32, Stencil)> {
+        let Some((source, slab)) = self.cta.stencils.as_ref().zip(self.slab) else { return Vec::new() };
+        let keys = (0..columns as i32).step_by(BlockMap::SIDE).map(|further| first_key + further);
+        let stencils: Vec<_> = keys.map(|key| (key, Stencil::undefined())).collect();
+        when(!is_whole, || stencils.iter().for_each(|&(key, stencil)| source.fetch(slab, key, stencil)));
+        stencils
+    }
+
+    fn apply_stencils(&self, products: &Accumulator, stencils: &[(I32, Stencil)], otherwise: impl FnOnce()) {
+        let side = BlockMap::SIDE as u32;
+        let is_unusable = stencils.iter().fold(var(false), |any, (_, stencil)| any | !stencil.is_usable());
+        branch(is_unusable.any_in_warp(), otherwise, || {
+            for (part, &(key, stencil)) in products.split(side).zip(stencils) {
+                let whole = self.unit.whole().filter(|_| self.cta.tiling.block_keys > side);
+                stencil.apply(&part, key, whole.map_or(var(false), |whole| whole.cover(key, side)));
+            }
+        });
     }
 
     /// Runs `read` while the block's tile of a table is there, if that passes through shared memory.

@@ -46,7 +46,7 @@ pub struct Tiling {
     pub staged_panels: u32,
     /// The layout of tiles in shared memory. Narrower ones waste less of it on odd widths.
     pub swizzle: Swizzle,
-    /// CTAs that fit on a multiprocessor: 1 to 4. A class that splits leaves its second place to the next call.
+    /// CTAs that fit on a multiprocessor: 1, or up to 4 with one consumer. A class that splits leaves its second place to the next call.
     pub residents: u32,
     /// Whether CTAs share the keys of a tile. Its number is a launch argument.
     pub split: Split,
@@ -110,11 +110,12 @@ impl Tiling {
                 || self.split == Split::Never && structure.paging.is_none() && !self.tables(structure).is_empty())
             && (1..=2).contains(&self.q_slots)
             && (self.staged_panels == 0 || structure.can_stage_out())
-            && (self.residents == 1
-                || self.residents * self.consumers <= 4 && self.spare_registers(structure) >= LEAST_SPARE)
+            && (self.residents == 1 || self.residents <= 4 && self.consumers == 1 && self.spare_registers(structure) >= LEAST_SPARE)
             && (!is_wide || self.consumers == 1 && self.narrow_keys == 0 && self.staged_panels == 0)
             && !(self.is_serial(structure) && (self.overlap || self.takes_turns))
-            && splits_soundly
+            // The assembler would wait for the product before the softmax.
+&& !(self.is_eager && self.overlap)
+&& splits_soundly
             && fits_shared_among(self.residents, &self.buffers(structure))
     }
 
@@ -138,13 +139,18 @@ impl Tiling {
         (0..all).step_by(each as usize).map(|first| first..all.min(first + each)).collect()
     }
 
+    /// Whether the producer loads tables or reads maps.
+    pub(crate) fn has_busy_producer(self, structure: &Structure) -> bool {
+        self.table_stages > 0 || !structure.maps.is_empty()
+    }
+
     pub(super) fn crew(self, structure: &Structure) -> Crew {
         let consumers = self.consumers * self.columns(structure).len() as u32;
         // Copying pages row by row takes the next larger share that leaves no register unused.
         let producer_registers = match (consumers, structure.paging == Some(Paging::Rows)) {
             (1, _) if self.residents > 2 => 32,
             (1, _) | (2, true) => 40,
-            (2, false) if (self.table_stages > 0 || !structure.maps.is_empty()) && self.residents == 1 => 40,
+            (2, false) if self.has_busy_producer(structure) => 40,
             (2, false) => 24,
             (_, false) => 32,
             (_, true) => 56,
