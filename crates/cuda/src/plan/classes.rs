@@ -23,6 +23,15 @@ struct Family {
     split: Split,
     /// Whether it is for narrow bands, in which the maxima of most blocks move.
     is_banded: bool,
+    tables: Tables,
+}
+
+/// Whether a dense mask or bias passes through shared memory, which rules out packing heads.
+#[derive(Clone, Copy, PartialEq)]
+enum Tables {
+    Direct,
+    Staged,
+    StagedIfPossible,
 }
 
 const LONE: Family = Family {
@@ -34,6 +43,7 @@ const LONE: Family = Family {
     residents: 1,
     split: Split::Never,
     is_banded: false,
+    tables: Tables::StagedIfPossible,
 };
 const HALF_SIZE: Family = Family { residents: 2, blocks: &[(64, 0)], ..LONE };
 const PAIR: Family = Family { consumers: 2, widths: 1..=128, blocks: &[(128, 64), (64, 16)], ..LONE };
@@ -51,7 +61,7 @@ const IN_CLUSTERS: Split = Split::Cluster(1);
 const IN_WORKSPACE: Split = Split::Workspace(0);
 
 /// More consumers hide each other's softmax and share each load; fewer have wider blocks and make more tiles.
-const FAMILIES: [Family; 20] = [
+const FAMILIES: [Family; 21] = [
     QUARTET,
     Family { widths: 1..=96, blocks: &[(64, 32), (48, 16)], ..QUARTET },
     TRIO,
@@ -63,10 +73,11 @@ const FAMILIES: [Family; 20] = [
     BANDED,
     Family { consumers: 3, widths: 73..=128, spare: 32, ..BANDED },
     Family { consumers: 2, widths: 129..=256, spare: 48, ..BANDED },
-    Family { split: IN_CLUSTERS, ..HALF_SIZE },
-    Family { split: IN_CLUSTERS, ..LONE },
-    Family { split: IN_CLUSTERS, blocks: &[(64, 0)], ..LONE },
-    Family { split: IN_CLUSTERS, ..WIDE },
+    Family { split: IN_CLUSTERS, tables: Tables::Direct, ..HALF_SIZE },
+    Family { split: IN_CLUSTERS, tables: Tables::Direct, ..LONE },
+    Family { split: IN_CLUSTERS, tables: Tables::Direct, blocks: &[(64, 0)], ..LONE },
+    Family { split: IN_CLUSTERS, tables: Tables::Staged, blocks: &[(64, 0)], ..LONE },
+    Family { split: IN_CLUSTERS, tables: Tables::Direct, ..WIDE },
     Family { split: IN_WORKSPACE, ..HALF_SIZE },
     Family { split: IN_WORKSPACE, ..LONE },
     Family { split: IN_WORKSPACE, ..ANY_PAIR },
@@ -106,7 +117,8 @@ impl Family {
         // The maps leave few tiles of a mask to be loaded.
         let most = if structure.has(Operand::Bias) || structure.maps.is_empty() { 4 } else { 2 };
         let staged = direct.clone().map(|tiling| Tiling { table_stages: tiling.stages.min(most), ..tiling });
-        staged.chain(direct).find(|tiling| {
+        let staged = staged.filter(|_| self.tables != Tables::Direct);
+        staged.chain(direct.filter(|_| self.tables != Tables::Staged)).find(|tiling| {
             // An entry that is on its way holds a register, and its address may hold another.
             let loads = 2 * tiling.direct_entries(structure).min(tiling.block_keys as i32 / 2);
             let has_extra_work = structure.has_dropout || structure.has_lookups();
@@ -189,7 +201,7 @@ mod tests {
                 widths.map(|(x, width)| spec(x, DType::F16, &[1, 1, 1, width])).chain(others).collect();
             let problem = Problem::new(&Options { dropout: 0.5, ..Options::default() }, &specs).unwrap();
             let structure = Structure::of(&problem, Half::F16);
-            assert!((1..=13).contains(&super::of(&structure).len()), "{width}, {v_width}");
+            assert!((1..=14).contains(&super::of(&structure).len()), "{width}, {v_width}");
             let maps = vec![rapt_core::Masking::Tensor];
             for (subset, score) in (1..16).flat_map(|subset| [(subset, None), (subset, structure.score.clone())]) {
                 let wanted = [DQ, DK, DV, DBias].into_iter().enumerate().filter(|(bit, _)| subset >> bit & 1 == 1);

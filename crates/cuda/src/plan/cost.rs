@@ -144,10 +144,10 @@ impl Estimate<'_> {
 
     fn batch(&self, batch: &[Alike]) -> f64 {
         let ctas = self.grid.ctas.min(self.places());
-        // Where there is room for two CTAs, some end up together unless each call leaves half of the card to the next.
+        // CTAs share a multiprocessor once there are more of them.
         let sharing = match self.tiling.split {
             Split::Never => f64::from(ctas.div_ceil(self.device.multiprocessors)),
-            _ if self.tiling.residents > 1 && 4 * ctas > self.places() => SHARING,
+            _ if self.tiling.residents > 1 && 2 * ctas > self.places() => SHARING,
             _ => 1.0,
         };
         let (longest_piece, mut most_pieces) = (self.longest_piece(batch), 0);

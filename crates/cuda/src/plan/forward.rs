@@ -2,12 +2,13 @@
 
 use std::fmt::Display;
 
-use rapt_core::{BlockMap, Problem, Storage};
+use rapt_core::{BlockMap, Pass, Problem, Storage};
 use rapt_ptx::device::{CLUSTER_SIZES, Properties};
 
-use super::grid::{Grid, most_tiles, packing_of, reach};
+use super::grid::{Grid, most_tiles, packing_of, reach, typical_lengths};
 use super::{ampere, classes, cost};
 use crate::kernels::pages::Paging;
+use crate::kernels::schedule::packing;
 use crate::kernels::schedule::pieces::SEGMENT_KEYS;
 use crate::kernels::sparsity::stencils;
 use crate::kernels::{Kind, Structure, combine};
@@ -17,6 +18,8 @@ use crate::{Family, Split, Tiling};
 const ROUNDS: u32 = 2;
 /// Clusters are not persistent, so they suit problems of at most this many CTAs for each multiprocessor.
 const CLUSTER_ROUNDS: usize = 4;
+/// A kernel that goes first takes about as long as this many blocks on each multiprocessor.
+const BRIEF_ROUNDS: usize = 4;
 /// Only for showing estimates.
 const CLOCKS_PER_MICROSECOND: f64 = 2100.0;
 
@@ -61,11 +64,20 @@ fn in_clusters(problem: &Problem, class: Tiling, device: &Properties) -> impl It
     sizes.map(move |size| Tiling { split: Split::Cluster(size), ..class })
 }
 
+/// Whether a call has too few blocks for a kernel that looks at its masks first to pay.
+pub fn is_brief(problem: &Problem, device: &Properties) -> bool {
+    let ((queries, keys), group) = (typical_lengths(problem), problem.group());
+    let units = packing::units(queries, group, packing::best(queries, group, Tiling::ANY_PACKING));
+    let blocks = [problem.batch, problem.kv_heads(), keys.div_ceil(BlockMap::SIDE)]
+        .into_iter()
+        .fold(units, usize::saturating_mul);
+    problem.pass == Pass::Forward && !problem.only_maps && blocks <= BRIEF_ROUNDS * device.multiprocessors as usize
+}
+
 /// Stencils are laid out for units of one head, and whole blocks of a map.
-pub fn has_stencils(problem: &Problem, structure: &Structure, tiling: Tiling) -> bool {
-    tiling.split == Split::Never
-        && tiling.block_keys as usize >= BlockMap::SIDE
-        && stencils::are_worthwhile(problem, structure)
+pub fn has_stencils(problem: &Problem, structure: &Structure, tiling: Tiling, device: &Properties) -> bool {
+    let is_suited = tiling.split == Split::Never && tiling.block_keys as usize >= BlockMap::SIDE;
+    is_suited && !is_brief(problem, device) && stencils::are_worthwhile(problem, structure)
 }
 
 /// The kernels of a forward pass.

@@ -96,8 +96,8 @@ pub fn reach(problem: &Problem, tiling: Tiling) -> usize {
 }
 
 pub fn packing_of(problem: &Problem, tiling: Tiling) -> u32 {
-    // Dropout's draws come in squares of one head's queries.
-    if tiling.split == Split::Never || problem.dropout.is_some() {
+    // Dropout's draws, and the tiles of tables, are those of one head's queries.
+    if tiling.split == Split::Never || problem.dropout.is_some() || tiling.table_stages > 0 {
         return 0;
     }
     packing::best(

@@ -86,8 +86,8 @@ impl Plan {
             (_, Some(tiling)) => return Err(Error::Unsupported(format!("{tiling:?} does not fit this problem"))),
             (Pass::Backward, None) => None,
         };
-        structure.has_stencils =
-            family == Family::Hopper && tiling.is_some_and(|tiling| forward::has_stencils(problem, &structure, tiling));
+        structure.has_stencils = family == Family::Hopper
+            && tiling.is_some_and(|tiling| forward::has_stencils(problem, &structure, tiling, device));
         let attention = match (family, tiling) {
             (Family::Hopper, Some(tiling)) => forward::attention(problem, &structure, tiling, device),
             (Family::Hopper, None) => backward::attention(problem, &mut structure, device),
@@ -269,6 +269,10 @@ fn structure(problem: &Problem, device: &Properties) -> Result<Structure> {
         return refuse(format!("q has {units} blocks of 64 rows; on a GPU it may have at most 2^30"));
     }
     let mut structure = Structure::of(problem, half);
+    if forward::is_brief(problem, device) {
+        structure.maps =
+            structure.maps.iter().copied().filter(|&masking| sparsity::is_given(&structure, masking)).collect();
+    }
     if family == Family::Ampere && !deep::suits(problem) {
         structure.narrow_pieces = ampere::narrow_pieces(problem);
     }

@@ -92,7 +92,11 @@ pub fn bands_and_tables_in_every_tile_class(target: Target) {
         Case { modifiers: masked(MaskMod::Prefix), ..Case::dense(1, 5, 2300).heads(4, 1).widths(8, 8) },
         Case { modifiers: masked(MaskMod::Document), ..Case::dense(1, 3, 2200).heads(4, 1).widths(8, 8) },
     ];
-    target.each((0..).zip(cases).map(|(seed, case)| Case { seed, ..case }), |trial| {
+    let scaled = |case: Case| {
+        let factor = if case.modifiers.mask_mod.is_some() { mapped_heads(target) } else { 1 };
+        Case { heads: factor * case.heads, kv_heads: factor * case.kv_heads, ..case }
+    };
+    target.each((0..).zip(cases).map(|(seed, case)| Case { seed, ..scaled(case) }), |trial| {
         let tilings = rapt_cuda::tilings(trial.plan().unwrap().0.problem()).unwrap();
         for tiling in tilings.into_iter().filter(|tiling| tiling.split == rapt_cuda::Split::Never) {
             trial.retile(tiling);
@@ -133,9 +137,15 @@ pub fn masks_skip_blocks_in_long_sequences(target: Target) {
     });
 }
 
+/// With fewer key heads, these tests' calls would be too brief to map their masks.
+fn mapped_heads(target: Target) -> usize {
+    if target == Target::Gpu { 32 } else { 1 }
+}
+
 /// Zero times NaN is NaN, so a block that was multiplied would show.
 pub fn hidden_blocks_are_skipped(target: Target) {
-    let base = |queries| Case::dense(1, queries, 1024 + queries).widths(32, 32).trained();
+    let heads = mapped_heads(target);
+    let base = |queries| Case::dense(1, queries, 1024 + queries).heads(heads, heads).widths(32, 32).trained();
     let with = |options, queries| Case { options, ..base(queries) };
     let cases = [1, 100].into_iter().flat_map(|queries| {
         [

@@ -42,13 +42,14 @@ impl Crew {
 
     /// Starts a CTA, and gives each warp its job and its index among the warps that have that job.
     fn assign_roles(self, shared: &SharedMemory, roles: [&dyn Fn(I32); 3]) {
+        admit_later_grids();
         self.assign_roles_among(1, shared, roles);
     }
 
+    /// Likewise, where a multiprocessor holds this many CTAs. It is for the roles to admit later grids.
     fn assign_roles_among(self, residents: u32, shared: &SharedMemory, [produce, consume, assist]: [&dyn Fn(I32); 3]) {
         let (warp, trades) = (warp_index(), self.consumers * residents > 1);
         let [first_consumer, first_assistant] = [1, 1 + self.consumers].map(|groups| (groups * WARPS_PER_GROUP) as i32);
-        admit_later_grids();
         when(thread_index().eq(0), || shared.initialise_barriers());
         sync_cta(self.threads());
         let produce = || {

@@ -9,7 +9,7 @@ use crate::kernels::lengths::{Extent, Lengths};
 use crate::kernels::scores::{Captured, Patch, PatchRows, Scores};
 use crate::kernels::{Call, Structure};
 
-const WARPS: i32 = 8;
+const WARPS: i32 = 16;
 const SIDE: i32 = BlockMap::SIDE as i32;
 /// With this many CTAs, more would fill no card better.
 const ENOUGH_CTAS: usize = 4096;
@@ -62,7 +62,7 @@ impl Findings {
 }
 
 pub fn generate(structure: &Structure, masking: Masking) -> Program<Call> {
-    record("rapt_survey", WARPS as u32 * WARP, 2, |parameters, shared| {
+    record("rapt_survey", WARPS as u32 * WARP, 1, |parameters, shared| {
         let (map, numbering) = (Map::declare(parameters, masking), Numbering::declare(parameters, structure));
         let (queries, keys) = (Lengths::of_queries(parameters, structure), Lengths::of_keys(parameters, structure));
         let sharers = parameters.divisor(move |call| grid(call.problem(), masking)[0] as i32);

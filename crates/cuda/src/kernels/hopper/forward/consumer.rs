@@ -87,6 +87,8 @@ impl Cta<'_> {
     pub(super) fn consume(&self, warp: I32) {
         let ((group, first_row), columns) = (seat(warp), self.tiling.columns(self.structure));
         await_earlier_grids();
+        // Any sooner, and the CTAs of successive calls would crowd the same multiprocessors.
+        admit_later_grids();
         let consumer = |unit: I32, half: usize| Consumer {
             cta: self,
             seat: Seat { warp, unit, first_row, columns: columns[half].clone() },

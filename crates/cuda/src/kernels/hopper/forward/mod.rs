@@ -72,9 +72,11 @@ impl<'a> Cta<'a> {
         let q = Queries::declare(parameters, shared, structure, tiling);
         let (k, v) = Blocks::declare(parameters, shared, structure, tiling);
         let tables = Table::declare(parameters, shared, structure, tiling);
-        let other_loaders =
-            if has_one_loader(structure, tiling) { 0 } else { 1 + u32::from(v.is_some() || !tables.is_empty()) };
-        let readers = consumer_warps + 1 + other_loaders;
+        let loaders = match has_one_loader(structure, tiling) {
+            true => 1 + u32::from(!tables.is_empty()),
+            false => 2 + u32::from(v.is_some() || !tables.is_empty()),
+        };
+        let readers = consumer_warps + loaders;
         let scores = Scores::declare(parameters, structure);
         Self {
             structure,
@@ -103,7 +105,10 @@ impl<'a> Cta<'a> {
         // Only a thread that is elected before anything else diverges gets uniform registers.
         match self.structure.paging {
             None if has_one_loader(self.structure, self.tiling) => {
-                when(warp.eq(0), || when(elect(), || self.load_in_order()))
+                when(warp.eq(0), || when(elect(), || self.load_in_order()));
+                if !self.tables.is_empty() {
+                    when(warp.eq(2), || self.load_tables());
+                }
             }
             None if self.tables.is_empty() => when(elect(), || branch(warp.eq(1), queries, || blocks(&contiguous))),
             None => {

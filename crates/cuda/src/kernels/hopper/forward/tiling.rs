@@ -107,7 +107,7 @@ impl Tiling {
             && (1..=8).contains(&self.stages)
             && self.table_stages <= 4
             && (self.table_stages == 0
-                || self.split == Split::Never && structure.paging.is_none() && !self.tables(structure).is_empty())
+                || !matches!(self.split, Split::Workspace(_)) && structure.paging.is_none() && !self.tables(structure).is_empty())
             && (1..=2).contains(&self.q_slots)
             && (self.staged_panels == 0 || structure.can_stage_out())
             && (self.residents == 1 || self.residents <= 4 && self.consumers == 1 && self.spare_registers(structure) >= LEAST_SPARE)
