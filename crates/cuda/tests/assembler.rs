@@ -34,6 +34,10 @@ enum Form {
     Invariant,
     /// Many heads of 100 tokens.
     Short,
+    /// A narrow one, on many heads.
+    Window,
+    /// With a gradient for each score.
+    LearntBias,
     /// With the values in the keys.
     Latent,
 }
@@ -42,13 +46,19 @@ fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
     let dtype = if form == Form::Plain { DType::F16 } else { DType::BF16 };
     let dropout = if form == Form::Dropout { 0.1 } else { 0.0 };
     let (batch_invariant, v_in_k) = (form == Form::Invariant, form == Form::Latent);
-    let options = Options { causal: form != Form::Plain, dropout, batch_invariant, v_in_k, ..Options::default() };
+    let window = ((form == Form::Window).then_some(127), None);
+    let options =
+        Options { causal: form != Form::Plain, window, dropout, batch_invariant, v_in_k, ..Options::default() };
     let mut specs = Operands::default();
     let mut add = |operand, dtype, shape: &[usize]| {
         specs.set(operand, TensorSpec::contiguous(operand, dtype, shape).unwrap());
     };
     let is_packed = matches!(form, Form::Packed | Form::Paged(_));
-    let [batch, tokens] = if form == Form::Short { [200, 100] } else { [2, 1000] };
+    let [batch, tokens] = match form {
+        Form::Short => [200, 100],
+        Form::Window => [33, 1024],
+        _ => [2, 1000],
+    };
     let shape = |width| [batch, tokens, 4, width].split_at(usize::from(is_packed)).1.to_vec();
     let cache = |width| if let Form::Paged(page) = form { vec![9, page, 4, width] } else { shape(width) };
     add(Operand::Q, dtype, &shape(width));
@@ -68,6 +78,9 @@ fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
             let tables = [(Operand::CuSeqlensQ, &[3][..]), (Operand::SequsedK, &[2]), (Operand::PageTable, &[2, 999])];
             tables.into_iter().for_each(|(table, shape)| add(table, DType::I32, shape));
             add(Operand::Status, DType::I64, &[1]);
+        }
+        Form::LearntBias => {
+            [Operand::Bias, Operand::DBias].into_iter().for_each(|table| add(table, dtype, &[2, 4, 1000, 1000]))
         }
         Form::MaskAndBias => {
             add(Operand::Mask, DType::Bool, &[1000, 1000]);
@@ -187,6 +200,11 @@ fn backward_at_every_width() {
 #[test]
 fn backward_in_every_form() {
     assert_clean(Pass::Backward, &[Form::Plain, Form::Packed, Form::MaskAndBias, Form::Dropout], &COMMON_WIDTHS);
+}
+
+#[test]
+fn backward_with_variants() {
+    assert_clean(Pass::Backward, &[Form::Window, Form::LearntBias], &[[64, 64], [128, 128]]);
 }
 
 #[test]
