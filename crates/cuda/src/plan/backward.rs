@@ -9,6 +9,7 @@ use super::{Plan, sweeps};
 use crate::kernels::bias_gradient::{self, Folding};
 use crate::kernels::hopper::backward::{Runs, Skew, Sweep};
 use crate::kernels::schedule::UNIT_ROWS;
+use crate::kernels::sparsity::stencils;
 use crate::kernels::tally::Tally;
 use crate::kernels::{Kind, Structure, is_tileable, ledger, zero};
 
@@ -31,8 +32,7 @@ const MOST_UNMAPPED_RANKS: usize = 2;
 /// The most workspace that further parts of a bias's sums may take.
 const MOST_PART_BYTES: usize = 64 << 20;
 
-/// The pass's sweeps, each with its grid. It drops from the structure the maps that they do not read, and the
-/// exact sums that their fixed order makes needless.
+/// The pass's sweeps, each with its grid. It settles which maps, stencils and exact sums the structure needs.
 pub fn attention(problem: &Problem, structure: &mut Structure, device: &Properties) -> Vec<(Kind, Grid)> {
     structure.bias_tally = Tally::Float;
     let (work, unmapped) = (Work::of(problem, structure, device), Structure { maps: Vec::new(), ..structure.clone() });
@@ -49,6 +49,7 @@ pub fn attention(problem: &Problem, structure: &mut Structure, device: &Properti
     if solo.is_some() {
         *structure = unmapped;
     }
+    structure.has_stencils = stencils::are_worthwhile(problem, structure);
     let sweeps = solo.map_or_else(|| sweeps::of(structure, manner), |solo| vec![solo]);
     let kind = |index, sweep| Kind::Backward(structure.clone(), sweep, index);
     sweeps.into_iter().enumerate().map(|(index, sweep)| (kind(index, sweep), work.grid(sweep))).collect()

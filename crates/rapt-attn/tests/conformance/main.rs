@@ -75,6 +75,7 @@ macro_rules! suite {
             training::gradients_in_every_order_of_tiles,
             training::narrow_bands_take_one_launch,
             training::gradients_under_sparse_masks,
+            training::a_mask_function_serves_all_heads,
             training::a_bias_that_is_not_broadcast_has_no_temporary,
             training::a_broadcast_bias_keeps_its_bits,
             training::exact_sums_keep_their_bits,

@@ -97,6 +97,15 @@ pub fn gradients_under_sparse_masks(target: Target) {
     });
 }
 
+/// Enough heads to share the function's results, also where scores go through an expression in halves.
+pub fn a_mask_function_serves_all_heads(target: Target) {
+    let modifiers = Modifiers { mask_mod: Some(MaskMod::Neighbourhood), ..Modifiers::default() };
+    let plain = Case { modifiers, ..Case::dense(1, 200, 330).heads(4, 1).widths(16, 16).trained() };
+    let capped = Options { softcap: Some(5.0), ..Options::default() };
+    let ragged = packed(&[130, 0, 70], &[150, 5, 260]).heads(4, 1).widths(128, 104).trained();
+    target.verify_training([plain, Case { modifiers, options: capped, ..ragged }]);
+}
+
 pub fn the_workspace_is_linear_in_length(target: Target) {
     let bytes = |tokens| {
         let spec = |operand| TensorSpec::contiguous(operand, DType::BF16, &[1, tokens, 8, 128]).unwrap();

@@ -3,7 +3,7 @@
 //! So that memory stays linear, a slab has a fixed number of slots, and blocks that lie that many apart share one. A
 //! slot that several blocks would need stays unused, and kernels evaluate the function there.
 
-use rapt_core::{BlockMap, Masking, Operand, Problem, Span};
+use rapt_core::{BlockMap, Masking, Operand, Pass, Problem, Span};
 use rapt_ptx::*;
 
 use super::{Sparsity, declare_batch, locate};
@@ -71,7 +71,7 @@ impl Stencils {
             + (first_query >> SIDE.ilog2() as i32)
     }
 
-    /// Starts reading the slot of the block at `key` into `stencil`, in a warpgroup that has the slab's queries.
+    /// Starts reading the slot of the block at `key` into `stencil`, in a warpgroup that has that block: in backward, transposed.
     pub fn fetch(&self, slab: I32, key: I32, stencil: Stencil) {
         let slot = self.slot(slab, block_of(key));
         stencil.tag.set(slot.plus(i64::from(TAG_OFFSET)).load());
@@ -86,6 +86,11 @@ impl Stencils {
 impl Stencil {
     pub fn undefined() -> Self {
         Self { tag: Reg::undefined(), bits: Reg::undefined() }
+    }
+
+    /// The stencil of the block's columns from a multiple of 8 on.
+    pub fn columns_from(self, first: i32) -> Self {
+        Self { bits: self.bits >> (first as u32 / 4), ..self }
     }
 
     pub fn is_usable(self) -> Pred {
@@ -125,8 +130,12 @@ pub fn generate(structure: &Structure) -> Program<Call> {
                 let tag = count.reduce_warp(|a, b| a + b).gt(1).select(SEVERAL_BLOCKS, last.reduce_warp(I32::max));
                 let (slot, bits) = (stencils.slot(slab, index), var(0));
                 when(tag.ge(0), || {
-                    let rows = PatchRows::Queries { head: var(0), first: first_query + warp_index() * 16 };
-                    let patch = Patch { sequence, extent, rows, first_column: tag * SIDE };
+                    let (head, warp_row) = (var(0), warp_index() * 16);
+                    let (rows, first_column) = match Pass::of(&structure.dtypes) {
+                        Pass::Forward => (PatchRows::Queries { head, first: first_query + warp_row }, tag * SIDE),
+                        Pass::Backward => (PatchRows::Keys { head, first: tag * SIDE + warp_row }, first_query),
+                    };
+                    let patch = Patch { sequence, extent, rows, first_column };
                     scores
                         .block(patch, SIDE as u32)
                         .each_truth(|keep, (row, index)| bits.set(keep.select(bits | bit_of(row, index), bits)));

@@ -5,6 +5,7 @@ use rapt_ptx::*;
 use super::Cta;
 use super::dq::Dq;
 use super::record::{Field, Flag};
+use super::scoring::Scoring;
 use super::solo::Summaries;
 use super::step::{Consumer, Progress, QUERIES};
 use crate::kernels::hopper::seat;
@@ -86,7 +87,7 @@ impl Cta<'_> {
             packer.pack_keys(gradients, tile, tile.first_key() + consumer.warp_row);
             if let Some(carried) = &consumer.carried {
                 rarely(tile.is(Flag::EndsRun).any_in_warp(), || {
-                    consumer.add_to_bias(tile, var(0), carried);
+                    Scoring { consumer: &consumer, tile, index: var(0) }.add_to_bias(carried);
                     carried.update(|_, _, _| var(0.0));
                 });
             }

@@ -14,6 +14,7 @@ mod order;
 mod outbox;
 mod record;
 mod runs;
+mod scoring;
 mod solo;
 mod step;
 mod sweep;
@@ -33,6 +34,7 @@ use crate::kernels::bias_gradient::BiasGradient;
 use crate::kernels::dropout::{self, Dropout};
 use crate::kernels::ledger::Ledger;
 use crate::kernels::scores::Scores;
+use crate::kernels::sparsity::stencils::Stencils;
 use crate::kernels::{Call, Structure};
 use mirror::Mirror;
 use outbox::Outbox;
@@ -67,6 +69,7 @@ struct Cta<'a> {
     patience: I32,
     scores: Scores,
     tables: Tables,
+    stencils: Option<Stencils>,
     /// The gradient of the bias leaves through one of these, if it is wanted.
     dbias: Option<BiasGradient>,
     mirror: Option<Mirror>,
@@ -128,6 +131,7 @@ impl<'a> Cta<'a> {
             ),
             scores: Scores::declare(parameters, structure),
             tables: Tables::declare(parameters, shared, structure, sweep),
+            stencils: Stencils::declare(parameters, structure),
             dbias: (sweep.dbias && structure.has(Operand::DBias) && !sweep.mirrors_bias)
                 .then(|| BiasGradient::declare(parameters, structure)),
             mirror: sweep.mirrors_bias.then(|| Mirror::declare(parameters, shapes.ds)),

@@ -2,18 +2,18 @@
 
 use std::ops::Range;
 
-use rapt_core::Operand;
 use rapt_ptx::warp::Window;
 use rapt_ptx::*;
 
 use super::Cta;
-use super::record::{Field, KeyTile};
+use super::record::KeyTile;
+use super::scoring::Scoring;
 use super::solo::{Summaries, Writer};
 use super::sweep::Timing;
-use super::tables::{Entries, Readers};
+use super::tables::Readers;
 use crate::kernels::dropout::{HeadDropout, Seeded};
 use crate::kernels::schedule::UNIT_ROWS;
-use crate::kernels::scores::{Patch, PatchRows, ScoreBlock, Slopes};
+
 use crate::kernels::summary::Summary;
 
 pub(super) const QUERIES: u32 = UNIT_ROWS as u32;
@@ -56,6 +56,8 @@ impl Consumer<'_> {
         if cta.sweep.summariser() == Some(0) {
             self.prepare_summary(tile, index);
         }
+        let scoring = Scoring { consumer: self, tile, index };
+        let hiding = scoring.hiding(&progress.plain_steps);
         let unit = self.units.wait();
         let q = cta.shapes.q.at(unit.data());
         let dout = q.followed_by(cta.shapes.dout);
@@ -80,29 +82,22 @@ impl Consumer<'_> {
         // What an expression keeps of each score leaves registers for half a block at a time.
         let columns = if timing == Timing::Late && cta.structure.score.is_some() { QUERIES / 2 } else { queries };
         let entries = self.tables.wait();
-        let firsts = (0..queries as i32).step_by(columns as usize);
-        let blocks: Vec<_> = firsts
-            .map(|first| {
-                (first, self.block(Operand::Bias, &entries, tile, index, first..first + columns as i32).fetch(false))
-            })
-            .collect();
+        let parts = scoring.parts(&entries, queries, columns);
         let s = s.wait();
         let products = cta.sweep.dbias.then(|| s.map(|product, _, _| var(product)));
         // Slopes are best applied to the weights, unless something needs the gradients without them.
         let slopes_weights = !cta.sweep.is_additive && !cta.sweep.dbias && keeps.is_none();
         let (mut weights, mut slopes, mut rounded) = (Vec::new(), Vec::new(), Vec::new());
-        for ((first, block), part) in blocks.into_iter().zip(s.split(columns)) {
-            let part_slopes = block.modify_with_slopes(&part);
-            self.hide(progress, &entries, index, first, &part);
+        for (part, s) in parts.into_iter().zip(s.split(columns)) {
+            let part_slopes = scoring.modify(&part, &s, &entries, &hiding);
             dp = dp.or_else(|| start_dp(Timing::Middle));
-            let summary = summary.columns_from(first);
+            let summary = summary.columns_from(part.first);
             rarely(has_references, || {
                 let references = summary.references(columns);
-                part.update(|score, _, index| score - references[index]);
+                s.update(|score, _, index| score - references[index]);
             });
             let offsets = early_offsets.clone().unwrap_or_else(|| summary.offsets(columns));
-            let part =
-                part.map(|score, _, index| score.mul_add(cta.scores.remaining_scale.binary, offsets[index]).exp2());
+            let part = s.map(|score, _, index| score.mul_add(cta.scores.remaining_scale.binary, offsets[index]).exp2());
             if slopes_weights {
                 rounded.extend_from_slice(part.round(half).pairs());
                 weights.extend_from_slice(part_slopes.apply(&part).registers());
@@ -128,8 +123,8 @@ impl Consumer<'_> {
                 None => weights.get(row, index) * (dp - deltas[index]),
                 Some(kept) => kept.get(row, index).mul_add(dp, -(weights.get(row, index) * deltas[index])),
             });
-            products.iter().for_each(|products| self.feed_tables(tile, index, products, &ds));
-            ds.split(columns).zip(&slopes).for_each(|(part, slopes): (_, &Slopes)| {
+            products.iter().for_each(|products| scoring.feed_tables(products, &ds));
+            ds.split(columns).zip(&slopes).for_each(|(part, slopes)| {
                 let sloped = slopes.apply(&part);
                 part.update(|_, row, index| sloped.get(row, index));
             });
@@ -157,75 +152,6 @@ impl Consumer<'_> {
             self.write(&slot, &Fragments::undefined(0));
             hand_over(slot);
         }
-    }
-
-    /// Where the warp's scores of the `index`th step lie.
-    pub fn patch(&self, tile: KeyTile, index: I32) -> Patch {
-        let step = tile.step(index);
-        let rows = PatchRows::Keys { head: step.head, first: tile.first_key() + self.warp_row };
-        Patch { sequence: tile.sequence(), extent: tile.extent(), rows, first_column: step.first_query }
-    }
-
-    /// Hands the gradients of a block of the bias's entries on.
-    pub fn add_to_bias(&self, tile: KeyTile, index: I32, block: &Accumulator) {
-        let part = if self.cta.sweep.has_runs { tile.get(Field::Part) } else { var(0) };
-        self.cta.dbias.iter().for_each(|dbias| dbias.add_to_part(block, self.patch(tile, index), part));
-    }
-
-    /// These columns of the `index`th step, which read `table` from shared memory if it is there.
-    fn block<'b>(
-        &'b self,
-        table: Operand,
-        entries: &'b Entries,
-        tile: KeyTile<'b>,
-        index: I32,
-        columns: Range<i32>,
-    ) -> ScoreBlock<'b> {
-        let block = self.cta.scores.block(self.patch(tile, index).shifted(columns.start), columns.len() as u32);
-        match entries.supply(table, tile, index, [var(columns.start), self.warp_row]) {
-            Some(read) => block.supplied(table, read),
-            None => block,
-        }
-    }
-
-    /// Hides what the masks and position do, in the part of the `index`th step's scores from column `first` on.
-    fn hide(&self, progress: &Progress, entries: &Entries, index: I32, first: i32, part: &Accumulator) {
-        let (structure, tile, plain) = (self.cta.structure, progress.tile, &progress.plain_steps);
-        let stop = tile.stop(index);
-        if structure.mask.is_some() {
-            let columns = first..first + part.columns() as i32;
-            let mask = || self.block(Operand::Mask, entries, tile, index, columns).mask(part);
-            match stop {
-                Some(stop) => when(stop.is_masked_for(self.group).any_in_warp(), mask),
-                None => mask(),
-            }
-        }
-        let has_two_edges = structure.score.is_some() || self.cta.scheduler.sight.has_first_key();
-        let is_boundary = match stop {
-            Some(stop) => stop.is_boundary_for(self.group).any_in_warp(),
-            None if has_two_edges => index.lt(plain.start) | index.ge(plain.end),
-            None => index.ge(plain.end),
-        };
-        when(is_boundary, || {
-            let patch = self.patch(tile, index).shifted(first);
-            if has_two_edges { patch.hide(part) } else { patch.hide_early_queries(part) }
-        });
-    }
-
-    /// Takes the gradients of the softmax's inputs back to the bias and to the tables that functions read.
-    fn feed_tables(&self, tile: KeyTile, index: I32, products: &Accumulator, ds: &Accumulator) {
-        let (cta, block) = (self.cta, self.cta.scores.block(self.patch(tile, index), ds.columns()));
-        let gradients = if self.dropout.is_some() { ds.map(|ds, _, _| ds * cta.gain) } else { ds.clone() };
-        if cta.dbias.is_some() {
-            let of_bias = block.bias_gradients(products, &gradients);
-            match &self.carried {
-                Some(carried) => {
-                    carried.registers().iter().zip(of_bias.registers()).for_each(|(&sum, &term)| sum.set(sum + term))
-                }
-                None => self.add_to_bias(tile, index, &of_bias),
-            }
-        }
-        block.add_table_gradients(products, &gradients);
     }
 
     fn prepare_summary(&self, tile: KeyTile, index: I32) {
