@@ -122,26 +122,39 @@ impl Units {
         }
     }
 
-    /// Runs `body` on the `index`th entry, its sequence's rows and its first, unless it has no query.
-    pub fn with(&self, index: I32, body: impl FnOnce(Entry, Rows, I32)) {
+    /// The unit of the `index`th entry, which must exist.
+    pub fn nth(&self, index: I32) -> Listed {
         let (slab, head) = self.numbering.heads.divide(index);
         let sequence = self.numbering.sequence_at(slab, &self.queries, self.batch);
         let span = self.queries.span(sequence);
         let first_row = (slab - self.numbering.first_slab(sequence, span)) * UNIT_ROWS;
-        when(first_row.cast::<u32>().lt(span.len.cast::<u32>()), || {
-            body(self.ledger.entry(index), Rows::of(self.queries.sequences, sequence, head, span), first_row);
-        });
+        Listed {
+            entry: self.ledger.entry(index),
+            sequence,
+            span,
+            rows: Rows::of(self.queries.sequences, sequence, head, span),
+            first_row,
+            has_queries: first_row.cast::<u32>().lt(span.len.cast::<u32>()),
+        }
     }
+}
+
+/// An entry, and where its unit lies.
+pub struct Listed {
+    pub entry: Entry,
+    sequence: I32,
+    span: Span<I32>,
+    pub rows: Rows,
+    pub first_row: I32,
+    pub has_queries: Pred,
 }
 
 /// The kernel that opens the ledger. Each CTA fills in one entry, four threads to a row, and the first also clears the
 /// tile counters.
 pub fn generate(structure: &Structure) -> Program<Call> {
     record("rapt_summarise", sink_gradient::SHARES * WARP, 1, |parameters, _| {
-        let (ledger, numbering) = (Ledger::declare(parameters), Numbering::declare(parameters, structure));
-        let (queries, keys) = (Lengths::of_queries(parameters, structure), Lengths::of_keys(parameters, structure));
-        let [batch, slabs] = [|problem: &Problem| problem.batch, slabs]
-            .map(|size| parameters.scalar(move |call| size(call.problem()) as i32));
+        let (units, keys) = (Units::declare(parameters, structure), Lengths::of_keys(parameters, structure));
+        let entries = parameters.scalar(|call| (slabs(call.problem()) * call.problem().heads()) as i32);
         let counters = [0, 1].map(|index| Global(parameters.scalar(move |call| call.counter(index))));
         let (sight, sparsity) = (Sight::declare(parameters, structure), Sparsity::declare(parameters, structure));
         let (summariser, sinks) =
@@ -155,14 +168,12 @@ pub fn generate(structure: &Structure) -> Program<Call> {
             counters.into_iter().for_each(|counter| counter.store(var(0i32)))
         });
 
-        let ((slab, head), entry) = (numbering.heads.divide(cta_index()), ledger.entry(cta_index()));
-        when(slab.lt(slabs) & numbering.heads.value.gt(0), || {
-            let sequence = numbering.sequence_at(slab, &queries, batch);
-            let span = queries.span(sequence);
-            let first_row = (slab - numbering.first_slab(sequence, span)) * UNIT_ROWS;
-            let sink_term = var(0.0);
-            when(first_row.cast::<u32>().lt(span.len.cast::<u32>()), || {
-                let rows = Rows::of(structure.queries, sequence, head, span);
+        when(cta_index().lt(entries), || {
+            let Listed { entry, sequence, span, rows, first_row, has_queries } = units.nth(cta_index());
+            let (head, sink_term) = (rows.head, var(0.0));
+            // Bad boundaries can lead a tile to an entry that seems unused, and it must not wait there for ever.
+            when(thread_index().eq(0), || entry.counter().store_all(&[var(0i32); 2]));
+            when(has_queries, || {
                 let extent = sight.over(span.len, keys.span(sequence).len);
                 let (index, query) = (thread_index() >> 2, first_row + (thread_index() >> 2));
                 let (statistics, product) = (summariser.statistics(rows, query), summariser.product(rows, query));
@@ -182,7 +193,6 @@ pub fn generate(structure: &Structure) -> Program<Call> {
                     any.gt(0).any_in_warp()
                 });
                 rarely(!is_visited, || summariser.clear_dq(rows, query, 4));
-                when(thread_index().eq(0), || entry.counter().store_all(&[var(0i32); 2]));
                 for_each(thread_index() * 16, cleared_bytes, 4 * UNIT_ROWS * 16, |offset| {
                     entry.sums(0).plus(offset.widen()).store_all(&[var(0u32); 4]);
                 });

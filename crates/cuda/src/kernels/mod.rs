@@ -19,6 +19,7 @@ pub mod repack;
 mod results;
 pub mod schedule;
 mod scores;
+pub mod segments;
 mod sink_gradient;
 mod sinks;
 mod softmax;
@@ -26,6 +27,7 @@ pub mod sparsity;
 mod summary;
 pub mod tables;
 pub mod tally;
+pub mod tiling;
 pub mod zero;
 
 use std::sync::Arc;
@@ -51,7 +53,7 @@ pub enum Kind {
     Clear,
     /// Copies an operand into the workspace, or out of it.
     Repack(repack::Repack),
-    Forward(Structure, forward::Tiling),
+    Forward(Structure, tiling::Tiling),
     /// Adds up the partials of a forward kernel whose tiles have this many units.
     Combine(Structure, u32),
     Decode(Structure, decode::Decoding),
@@ -75,7 +77,7 @@ pub enum Kind {
     Split(Vec<deep::split::Split>),
     /// A sweep over deep rows, and its index among them.
     Deep(Structure, deep::Sweep, usize),
-    AmpereForward(Structure, forward::Tiling),
+    AmpereForward(Structure, tiling::Tiling),
     AmpereBackward(Structure, ampere::backward::Layout),
     /// Turns the sums that it leaves in the ledger into dQ.
     Round(Structure),

@@ -296,7 +296,7 @@ pub fn check(problem: &Problem, structure: &Structure) -> Result<()> {
     }
 }
 
-fn check_count(count: u128) -> Result<()> {
+pub fn check_count(count: u128) -> Result<()> {
     match count <= Problem::MAX_AXIS as u128 {
         true => Ok(()),
         false => Err(Error::Unsupported(format!(

@@ -3,10 +3,10 @@
 use rapt_core::{Band, Operand, Problem, Storage};
 use rapt_ptx::device::Properties;
 
-use crate::kernels::hopper::forward::Segments;
 use crate::kernels::partial::{Layout, Partials};
 use crate::kernels::schedule::pieces::{FEW_TILES, SEGMENT_KEYS};
 use crate::kernels::schedule::{Pairing, UNIT_ROWS, Unit, packing};
+use crate::kernels::segments::Segments;
 use crate::kernels::{Structure, combine};
 use crate::{Split, Tiling};
 

@@ -94,7 +94,7 @@ impl Plan {
             (Family::Ampere, Some(tiling)) => ampere::forward::attention(problem, &structure, tiling, device),
             (Family::Ampere, None) => {
                 let layout = ampere::backward::layout(problem, &structure, device).ok_or_else(too_wide)?;
-                ampere::backward::attention(problem, &structure, layout, device)
+                ampere::backward::attention(problem, &structure, layout, device)?
             }
         };
         let needs_counter = attention.iter().any(|(_, grid)| grid.needs_counter);

@@ -10,6 +10,7 @@ mod case;
 mod data;
 mod decoding;
 mod deep;
+mod families;
 mod faults;
 mod inference;
 mod invariance;
@@ -185,6 +186,7 @@ mod simulator {
 /// What differs between the families. The rest runs as `simulator::` with `RAPT_ARCH` set.
 mod ampere {
     tests!(#[cfg(test)] Ampere:
+        families::narrow_rows_are_read_where_they_lie,
         random::every_option_with_pages,
         random::garbage_lengths_stay_in_bounds,
         faults::any_strides_and_offsets,

@@ -50,15 +50,15 @@ impl<'a> Stream<'a> {
         let [_, k, v] = decoding.shapes(structure);
         let tensors = [(Operand::K, k, structure.qk_width), (Operand::V, v, structure.v_width)];
         let cache = match structure.paging {
-            None => Cache::Contiguous(
-                tensors.map(|(operand, _, width)| Loader::declare(parameters, operand, 2 * width, 16)),
-            ),
+            None => {
+                Cache::Contiguous(tensors.map(|(operand, _, width)| Loader::of(parameters, structure, operand, width)))
+            }
             Some(_) => Cache::Paged(
                 PageTable::declare(parameters, structure),
                 tensors.map(|(operand, shape, width)| PagedRows::declare(parameters, operand, shape, width)),
             ),
         };
-        let queries = Loader::declare(parameters, Operand::Q, 2 * structure.qk_width, 16);
+        let queries = Loader::of(parameters, structure, Operand::Q, structure.qk_width);
         Self { structure, decoding, queries, cache, scores: Scores::declare(parameters, structure) }
     }
 

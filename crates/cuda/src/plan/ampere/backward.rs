@@ -1,12 +1,12 @@
 //! Plans a backward pass.
 
-use rapt_core::{Operand, Problem};
+use rapt_core::{Operand, Problem, Result};
 use rapt_ptx::device::Properties;
 
 use crate::Swizzle;
 use crate::kernels::ampere::backward::Layout;
 use crate::kernels::{Kind, Structure, ledger};
-use crate::plan::backward::most_key_tiles;
+use crate::plan::backward::{check_count, most_key_tiles};
 use crate::plan::grid::{Grid, long_sequence, typical_lengths};
 
 /// Seats, blocks of keys and stages, best first. More keys add less to dQ in memory, and read less for each product.
@@ -42,8 +42,15 @@ pub fn layout(problem: &Problem, structure: &Structure, device: &Properties) -> 
 }
 
 /// The sweep, if any gradient needs it, and the kernel that rounds dQ.
-pub fn attention(problem: &Problem, structure: &Structure, layout: Layout, device: &Properties) -> Vec<(Kind, Grid)> {
-    let ctas = most_key_tiles(problem, layout.keys() as usize).min(device.multiprocessors.into()) as u32;
+pub fn attention(
+    problem: &Problem,
+    structure: &Structure,
+    layout: Layout,
+    device: &Properties,
+) -> Result<Vec<(Kind, Grid)>> {
+    let tiles = most_key_tiles(problem, layout.keys() as usize);
+    check_count(tiles)?;
+    let ctas = tiles.min(device.multiprocessors.into()) as u32;
     let grid = Grid {
         ctas,
         long_sequence: long_sequence(problem),
@@ -54,7 +61,7 @@ pub fn attention(problem: &Problem, structure: &Structure, layout: Layout, devic
     let is_needed = structure.wants_score_gradients() || structure.has(Operand::DV);
     let sweep = is_needed.then(|| (Kind::AmpereBackward(structure.clone(), layout), grid));
     let units = Grid { ctas: units(problem) as u32, ..Grid::default() };
-    sweep.into_iter().chain(structure.has(Operand::DQ).then(|| (Kind::Round(structure.clone()), units))).collect()
+    Ok(sweep.into_iter().chain(structure.has(Operand::DQ).then(|| (Kind::Round(structure.clone()), units))).collect())
 }
 
 /// Heads go in groups, longest tile first. The groups are made equal, since a small last one would end with few CTAs busy.

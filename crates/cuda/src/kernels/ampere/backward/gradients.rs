@@ -7,7 +7,7 @@ use rapt_ptx::*;
 
 use crate::kernels::addressing::{Elements, Rows};
 use crate::kernels::ampere::storer::store_rows;
-use crate::kernels::ledger::{Entry, Units};
+use crate::kernels::ledger::{Entry, Listed, Units};
 use crate::kernels::schedule::UNIT_ROWS;
 use crate::kernels::{Call, Structure, dropout};
 
@@ -62,7 +62,8 @@ pub fn generate_rounding(structure: &Structure) -> Program<Call> {
         admit_later_grids();
         await_earlier_grids();
         // The sweep ended with the last units, so those may still be in the cache.
-        units.with(cta_count() - 1 - cta_index(), |entry, rows, first_row| {
+        let Listed { entry, rows, first_row, has_queries, .. } = units.nth(cta_count() - 1 - cta_index());
+        when(has_queries, || {
             let (block, sums) = (warp_index(), Accumulator::undefined(shape.columns));
             places_of_sums(entry, block, 0).zip(sums.registers()).for_each(|(place, sum)| sum.set(place.load::<f32>()));
             sums.scale_rows([factor; 2]);

@@ -10,9 +10,9 @@ use crate::kernels::Call;
 use crate::kernels::addressing::Rows;
 use crate::kernels::ampere::loader::{Loader, Team};
 use crate::kernels::ampere::{meet, reserve};
-use crate::kernels::hopper::forward::Part;
 use crate::kernels::pages::{Listing, PageTable, PagedRows, Place};
 use crate::kernels::schedule::Walk;
+use crate::kernels::tiling::Part;
 
 enum Route {
     Plain(Loader),

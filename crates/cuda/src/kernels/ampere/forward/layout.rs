@@ -71,15 +71,15 @@ impl Layout<'_> {
     }
 
     pub fn q(self) -> TileShape {
-        TileShape { rows: self.rows(), ..self.tiling.shapes(self.structure).q }
+        TileShape { rows: self.rows(), ..self.tiling.inputs(self.structure)[0] }
     }
 
     pub fn k(self) -> TileShape {
-        self.tiling.shapes(self.structure).k
+        self.tiling.inputs(self.structure)[1]
     }
 
     pub fn v(self) -> TileShape {
-        self.tiling.shapes(self.structure).v
+        self.tiling.inputs(self.structure)[2]
     }
 
     /// Where a stage's values start. Its keys come first.

@@ -15,10 +15,11 @@ use crate::Tiling;
 use crate::kernels::addressing::Rows;
 use crate::kernels::delivery::Delivery;
 use crate::kernels::dropout::Dropout;
-use crate::kernels::hopper::forward::{Part, Segments};
 use crate::kernels::partial::Partials;
 use crate::kernels::schedule::{Scheduler, Split, UNIT_ROWS};
 use crate::kernels::scores::Scores;
+use crate::kernels::segments::Segments;
+use crate::kernels::tiling::Part;
 use crate::kernels::{Call, Structure};
 use blocks::Blocks;
 

@@ -5,12 +5,12 @@ use std::ops::Range;
 use rapt_core::Operand;
 use rapt_ptx::*;
 
-use super::tiling::Part;
 use super::{Cta, Tiling};
 use crate::kernels::addressing::{Rows, Tiles};
 use crate::kernels::hopper::WARPS_PER_GROUP;
 use crate::kernels::pages::{POISON, PageTable, PagedRows, Paging, Place};
 use crate::kernels::schedule::{Unit, Walk};
+use crate::kernels::tiling::Part;
 use crate::kernels::{Call, Structure};
 
 /// A ring of blocks, and where they come from.

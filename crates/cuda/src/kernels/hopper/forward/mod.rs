@@ -7,21 +7,18 @@ mod output;
 mod queries;
 mod relay;
 mod scoring;
-mod segments;
 mod tables;
 mod tiling;
 
 use rapt_ptx::*;
 
-pub use segments::Segments;
-pub(crate) use tiling::Part;
-pub use tiling::Tiling;
-
 use super::WARPS_PER_GROUP;
 use crate::kernels::dropout::Dropout;
 use crate::kernels::schedule::{Scheduler, Split};
 use crate::kernels::scores::Scores;
+use crate::kernels::segments::Segments;
 use crate::kernels::sparsity::stencils::Stencils;
+use crate::kernels::tiling::Tiling;
 use crate::kernels::{Call, Structure};
 use blocks::Blocks;
 use output::Output;

@@ -2,13 +2,12 @@
 
 use rapt_ptx::*;
 
-use super::Tiling;
-use crate::kernels::hopper::WARPS_PER_GROUP;
-use crate::kernels::partial::{Fold, VECTOR_BYTES, masses};
-use crate::kernels::schedule::pieces::segment_end;
-use crate::kernels::schedule::{Unit, Walk};
-use crate::kernels::softmax::{Scale, Totals};
-use crate::kernels::{Call, Structure};
+use super::partial::{Fold, VECTOR_BYTES, masses};
+use super::schedule::pieces::segment_end;
+use super::schedule::{UNIT_ROWS, Unit, Walk};
+use super::softmax::{Scale, Totals};
+use super::tiling::Tiling;
+use super::{Call, Structure};
 
 /// The part of the workspace where each thread keeps its sums between segments: its folds, and then its columns.
 pub struct Segments {
@@ -25,7 +24,8 @@ fn warp_bytes(structure: &Structure, tiling: Tiling) -> i32 {
 
 impl Segments {
     pub fn cta_bytes(structure: &Structure, tiling: Tiling) -> usize {
-        (tiling.crew(structure).consumers * WARPS_PER_GROUP) as usize * warp_bytes(structure, tiling) as usize
+        let warps = tiling.consumers as usize * tiling.columns(structure).len() * (UNIT_ROWS as usize / 16);
+        warps * warp_bytes(structure, tiling) as usize
     }
 
     pub fn declare(parameters: &mut Parameters<Call>, structure: &Structure, tiling: Tiling) -> Self {
