@@ -38,10 +38,12 @@ pub fn attention(problem: &Problem, structure: &mut Structure, device: &Properti
     let (work, unmapped) = (Work::of(problem, structure, device), Structure { maps: Vec::new(), ..structure.clone() });
     let manner = Manner {
         orders_bias: problem.deterministic && structure.broadcasts_bias,
-        tiles_bias: problem
-            .views
-            .get(Operand::DBias)
-            .is_some_and(|view| is_tileable(view) && view.dtype == problem.dtype() && !structure.broadcasts_bias),
+        tiles_bias: problem.views.get(Operand::DBias).is_some_and(|view| {
+            is_tileable(view)
+                && view.shape[3].is_multiple_of(8)
+                && view.dtype == problem.dtype()
+                && !structure.broadcasts_bias
+        }),
         has_single_steps: work.units == 1 && work.ranks == 1,
         has_few_keys: problem.key_slots() <= UNIT_ROWS as usize,
     };

@@ -26,7 +26,7 @@ const MOST_TABLE_SLOTS: u32 = 4;
 pub struct Manner {
     /// Whether the bias's gradient must be summed in a fixed order.
     pub orders_bias: bool,
-    /// Whether the copy engine can write that gradient.
+    /// Whether the copy engine can write that gradient. It writes whole vectors, even past the end of a row.
     pub tiles_bias: bool,
     /// Whether each stream has one step.
     pub has_single_steps: bool,

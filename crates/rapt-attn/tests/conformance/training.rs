@@ -255,7 +255,7 @@ pub fn bias_gradients_are_summed_along_any_axes(target: Target) {
     target.verify_training((0..16).map(|bits| Case { bias: Some(table(bits)), ..base.clone() }).chain([wide]));
 }
 
-/// The copy engine writes the first four, whose rows may end inside a vector.
+/// The copy engine writes the second to the fourth. It would overrun the first's rows, which end inside a vector.
 pub fn a_bias_that_is_not_broadcast_has_no_temporary(target: Target) {
     let cases = [
         (DType::BF16, PaddedRows(3), Case::dense(2, 70, 197)),
