@@ -63,8 +63,8 @@ TRAINING, INFERENCE, ATTENTION = (
     frozenset(options.__annotations__) for options in (TrainingOptions, InferenceOptions, AttentionOptions)
 )
 _NOT_BUILT = ("descale", "precision")
-READY = ATTENTION - {"window", "score_mod", "mask_mod", *_NOT_BUILT}
-"""The options that need no `translate`."""
+READY = ATTENTION - {"window", "score_mod", "mask_mod", "dropout", "seed", *_NOT_BUILT}
+"""The options that the extension takes as they are."""
 
 _FLAGS = ("causal", "batch_invariant", "deterministic", "return_lse", "return_stats")
 DEFAULTS: Call = {"layout": "bshd", "align": "bottom-right", "dropout": 0.0} | dict.fromkeys(_FLAGS, False)

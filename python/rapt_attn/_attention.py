@@ -1,9 +1,10 @@
 """The forward pass, which hands its arguments to the adapter for q's framework."""
 
+import sys
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._arguments import ATTENTION, READY, AttentionOptions, refuse_others, taking, translate
-from ._frameworks import adapter_for
+from ._arguments import ATTENTION, AttentionOptions, refuse_others, taking, translate
+from ._frameworks import SHORTCUTS, adapter_for
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -58,12 +59,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: "Unpack[AttentionOptio
         NotImplementedError: An option not listed here is set, or the device has no kernel for the call.
         RuntimeError: The driver or the device failed.
     """
+    torch = sys.modules.get("torch")
+    shortcut = None if torch is None or torch.compiler.is_dynamo_compiling() else SHORTCUTS.get(type(q))
+    if shortcut is not None and (result := shortcut(q, k, v, options)) is not None:
+        return result
+    refuse_others("attention", options, ATTENTION)
     call, adapter = {"q": q, "k": k, "v": v, **options}, adapter_for(type(q))
-    for name in options:
-        if name not in READY:
-            refuse_others("attention", options, ATTENTION)
-            translate(call, adapter)
-            break
+    translate(call, adapter)
     return adapter.attention(call, None)
 
 

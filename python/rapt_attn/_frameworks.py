@@ -1,9 +1,13 @@
 """Finds the adapter for a tensor's framework, and imports no framework that the caller has not."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _known: dict[type, Any] = {}
+
+SHORTCUTS: dict[type, Callable[..., Any]] = {}
+"""For a type of q, what runs an ordinary call from q, k, v and the options, and gives None for any other."""
 
 
 def adapter_for(kind: type, name: str = "q") -> Any:

@@ -1,3 +1,4 @@
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -28,14 +29,27 @@ class Planned:
     workspace_size: int
     results: list[tuple[str, list[int], str]]
     """The name, the shape and the dtype of each."""
-    floats: list[Any]
-    """Its own tensors that could need a gradient."""
 
     def __init__(self, framework: ModuleType, call: dict[str, Any]) -> None: ...
     def run(self, given: dict[str, Any]) -> Any:
         """`given` holds tensors by name, and None for those that stay as planned."""
 
     def explain(self) -> str: ...
+
+class Shortcut:
+    """Runs the calls that its arguments show to be ordinary, and gives None for others. See `shortcut.rs`."""
+
+    def __init__(
+        self,
+        framework: ModuleType,
+        options: frozenset[str],
+        state: list[tuple[Callable[[], Any], Any]],
+        tensor: tuple[type, Callable[[Any], bool]],
+        gradients: tuple[Callable[[], bool], Callable[..., bool]],
+        written: Callable[[tuple[Any, ...]], None],
+    ) -> None: ...
+    def attention(self, q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> Any: ...
+    def run(self, plan: Planned, given: dict[str, Any]) -> Any: ...
 
 def check_status(status: int) -> None:
     """Raises the fault that a kernel has noted, if any."""

@@ -22,7 +22,7 @@ class Plan:
         self.status = adapter.new_status(call["q"])
         self._call, self._run = call | {"status": self.status}, adapter.run_plan
         self._native: _native.Planned = adapter.plan(self._call)
-        self._trainable, self._results = self._native.floats, self._native.results
+        self._results = self._native.results
         self.workspace_size = self._native.workspace_size
 
     def run(self, q: Any = None, k: Any = None, v: Any = None, **tensors: Any) -> Any:

@@ -47,9 +47,17 @@ pub fn missing(operand: Operand) -> PyErr {
     PyTypeError::new_err(format!("{operand} must be a tensor, not None"))
 }
 
-/// Only the names that are present cost time.
 pub fn read<'py>(framework: &Framework<'py>, call: &Bound<'py, PyDict>) -> PyResult<(Tensors<'py>, Settings)> {
-    let (mut tensors, mut settings) = (Vec::with_capacity(call.len()), Settings::default());
+    read_after(Tensors(Vec::with_capacity(call.len())), framework, call)
+}
+
+/// Adds the call's tensors to those at hand. Only the names that are present cost time.
+pub fn read_after<'py>(
+    Tensors(mut tensors): Tensors<'py>,
+    framework: &Framework<'py>,
+    call: &Bound<'py, PyDict>,
+) -> PyResult<(Tensors<'py>, Settings)> {
+    let mut settings = Settings::default();
     let Settings { options, results, functions } = &mut settings;
     for (name, value) in call {
         match name.cast::<PyString>()?.to_str()? {

@@ -25,9 +25,13 @@ pub struct Prepared {
 }
 
 /// Gives `out`, or a tuple of it and the other results asked for. On a GPU, their work has only been queued.
-pub fn forward<'py>(framework: &Framework<'py>, arguments: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
-    let (mut call, (tensors, settings)) = (Call::new(framework), arguments::read(framework, arguments)?);
-    let prepared = Prepared::forward(&mut call, &tensors, settings)?;
+pub fn forward<'py>(
+    framework: &Framework<'py>,
+    tensors: &Tensors<'py>,
+    settings: Settings,
+) -> PyResult<Bound<'py, PyAny>> {
+    let mut call = Call::new(framework);
+    let prepared = Prepared::forward(&mut call, tensors, settings)?;
     prepared.run_forward(
         &mut call,
         |operand| tensors.get(operand).cloned(),

@@ -12,6 +12,7 @@ mod memory;
 mod planned;
 mod plans;
 mod serving;
+mod shortcut;
 mod tensor;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -20,12 +21,14 @@ mod _native {
     use pyo3::types::{PyDict, PyList, PyTuple};
     use rapt_attn::{Fault, Layout, Operand};
 
-    use crate::arguments::choice;
+    use crate::arguments::{self, choice};
     use crate::attention::Prepared;
     use crate::error::raise;
     use crate::framework::Framework;
     #[pymodule_export]
     use crate::planned::Planned;
+    #[pymodule_export]
+    use crate::shortcut::Shortcut;
     use crate::{plans, serving};
 
     #[pymodule_init]
@@ -37,7 +40,9 @@ mod _native {
 
     #[pyfunction]
     fn attention<'py>(framework: Bound<'py, PyAny>, call: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
-        crate::attention::forward(&Framework(framework), call)
+        let framework = Framework(framework);
+        let (tensors, settings) = arguments::read(&framework, call)?;
+        crate::attention::forward(&framework, &tensors, settings)
     }
 
     #[pyfunction]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 use rapt_attn::DType::{BF16, F16, F32, F64};
 use rapt_attn::{Operand, TensorSpec};
 
@@ -23,6 +23,8 @@ pub struct Planned {
     place: Place,
     /// The plan's operands, and the tensors that it was made with.
     operands: Vec<(Operand, Option<Py<PyAny>>)>,
+    /// Those of them that could need a gradient.
+    pub floats: Py<PyTuple>,
 }
 
 #[pymethods]
@@ -34,7 +36,17 @@ impl Planned {
         let prepared = Prepared::forward(&mut call, &tensors, settings)?;
         let operands =
             prepared.specs.iter().map(|(operand, _)| (operand, tensors.get(operand).cloned().map(Bound::unbind)));
-        Ok(Self { operands: operands.collect(), framework: framework.0.clone().unbind(), place: call.place, prepared })
+        let is_float = |operand| matches!(prepared.specs[operand].dtype(), F16 | BF16 | F32 | F64);
+        let floats: Vec<_> =
+            tensors.0.iter().filter(|(operand, _)| is_float(*operand)).map(|(_, object)| object).collect();
+        let floats = PyTuple::new(framework.py(), floats)?.unbind();
+        Ok(Self {
+            operands: operands.collect(),
+            floats,
+            framework: framework.0.clone().unbind(),
+            place: call.place,
+            prepared,
+        })
     }
 
     #[getter]
@@ -50,19 +62,12 @@ impl Planned {
         results.into_iter().flatten().map(describe).collect()
     }
 
-    /// The plan's own tensors that could need a gradient.
-    #[getter]
-    fn floats(&self) -> Vec<&Py<PyAny>> {
-        let is_float = |operand| matches!(self.prepared.specs[operand].dtype(), F16 | BF16 | F32 | F64);
-        self.operands.iter().filter(|(operand, _)| is_float(*operand)).filter_map(|(_, own)| own.as_ref()).collect()
-    }
-
     fn explain(&self) -> String {
         self.prepared.plan.explain()
     }
 
     /// `given` holds tensors by name, and None for those that stay as planned.
-    fn run<'py>(&self, given: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
+    pub fn run<'py>(&self, given: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
         let py = given.py();
         let framework = Framework(self.framework.bind(py).clone());
         let (mut replaced, mut workspace) = (Vec::with_capacity(given.len()), None);

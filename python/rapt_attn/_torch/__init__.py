@@ -5,15 +5,14 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch._C import _increment_version, _is_any_autocast_enabled
 
-from .. import _native
 from .._arguments import DIFFERENTIABLE, GRADIENTS, OUTPUTS, Call, as_int64
 from .._functions.torch import TorchTrace as Trace
 from . import autograd, direct
 from .block_masks import Stamp, checked, map_blocks
-from .checks import all_plain, any_requires_grad, has_unusual, is_traced, needs_gradient
+from .checks import all_plain, has_unusual, is_traced, needs_gradient
 from .plans import new_status, plan, run_plan
 from .serving import append, merge
 
@@ -36,8 +35,7 @@ _LOWER_PRECISION_OF = (torch.float32, torch.float16, torch.bfloat16)
 
 def attention(call: Call, axis: int | None) -> Any:
     out = call.get("out")
-    if "dropout" in call or "seed" in call:
-        _make_seed(call, bool(call.get("dropout")))
+    _make_seed(call, bool(call.get("dropout")))
     # As with torch's own operations, a call with `out` is left as it is.
     if _is_any_autocast_enabled() and out is None:
         for name in ("q", "k", "v", "qv"):
@@ -46,9 +44,9 @@ def attention(call: Call, axis: int | None) -> Any:
     traced = is_traced()
     if traced or has_unusual(call.items()):
         call = all_plain(call, OUTPUTS, traced)
-    if traced or (is_grad_enabled() and any_requires_grad(*call.values())):
+    if traced or needs_gradient(call.values()):
         return autograd.attention(call, axis, traced) if out is None else _recorded_into(out, call, axis, traced)
-    result = _native.attention(direct, call) if axis is None else direct.attention(call, axis)
+    result = direct.attention(call, axis)
     if out is not None:
         _increment_version((out,))
     return result

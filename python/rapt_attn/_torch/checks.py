@@ -12,16 +12,19 @@ from torch.compiler import is_dynamo_compiling
 from .._arguments import SETTINGS, Call, tensors_of
 
 # Recent torch is removing TorchScript.
-_is_jit_tracing = getattr(torch._C, "_get_tracing_state", lambda: None)
+_is_jit_tracing = getattr(torch._C, "_is_tracing", bool)
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 """It passes over arguments that are not tensors."""
+
+TRACERS = [(_len_torch_dispatch_stack, 0), (_are_functorch_transforms_active, False), (_is_jit_tracing, False)]
+"""What `is_traced` asks outside `torch.compile`, and the answers while nothing is watching."""
 
 
 def is_traced() -> bool:
     """Whether something that sees only operators is watching, and the tensors may hold no data."""
-    return bool(
-        is_dynamo_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_jit_tracing()
-    )
+    if is_dynamo_compiling():
+        return True
+    return any([ask() for ask, _ in TRACERS])
 
 
 def needs_gradient(arguments: Iterable[object]) -> bool:

@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch._C import _increment_version
+from torch.compiler import is_dynamo_compiling
 
 from .. import _native
 from .._arguments import OUTPUTS, Call, tensors_of
-from . import direct, operators
-from .checks import all_plain, any_requires_grad, has_unusual, is_traced, refuse_gradient
+from . import direct, operators, shortcut
+from .checks import all_plain, is_traced, refuse_gradient
 
 if TYPE_CHECKING:
     from .._plan import Plan
@@ -29,16 +30,13 @@ def plan(call: Call) -> _native.Planned:
 
 
 def run_plan(plan: "Plan", given: Call) -> Any:
+    if not is_dynamo_compiling() and (result := shortcut.run(plan._native, given)) is not None:
+        return result
     traced = is_traced()
-    if (
-        traced
-        or (given and has_unusual(given.items()))
-        or (is_grad_enabled() and any_requires_grad(*plan._trainable, **given))
-    ):
-        given = all_plain(given, OUTPUTS, traced)
-        refuse_gradient("a plan", {**tensors_of(plan._call), **tensors_of(given)}.values())
-        if traced:
-            return _traced_run(plan, given)
+    given = all_plain(given, OUTPUTS, traced)
+    refuse_gradient("a plan", {**plan._call, **tensors_of(given)}.values())
+    if traced:
+        return _traced_run(plan, given)
     result = plan._native.run(given)
     _increment_version(result if type(result) is tuple else (result,))
     return result

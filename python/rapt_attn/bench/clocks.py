@@ -163,7 +163,7 @@ class CudaClock:
     def host_us(self, call: Call) -> float:
         times = []
         with call.scope():
-            for _ in range(31):
+            for _ in range(15):
                 torch.cuda.synchronize()
                 times.append(_wall_us(call.run))
         return median(times)

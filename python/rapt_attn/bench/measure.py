@@ -18,6 +18,7 @@ _OPENING_ROUNDS = 2
 _FEWEST_FURTHER_ROUNDS, _MOST_FURTHER_ROUNDS = 4, 24
 _FAR_BEHIND = 1.3
 _HOST_MATTERS_BELOW_US = 200.0
+_HOST_ROUNDS = 7
 
 _Reference = Reference | GradientReference | DropoutReference
 
@@ -145,18 +146,22 @@ class Bench:
         affordable = int(self.budget_s * 1e6 / sum(r.sample_us for r in leaders)) - _OPENING_ROUNDS
         rounds = max(_FEWEST_FURTHER_ROUNDS, min(_MOST_FURTHER_ROUNDS, affordable))
         self._interleave(leaders, rounds)
-        for runner in runners:
-            if min(runner.result.times) < _HOST_MATTERS_BELOW_US:
-                self._time_short_call(runner.result, runner.call, case)
+        self._time_short_calls([r for r in runners if min(r.result.times) < _HOST_MATTERS_BELOW_US], case)
         if self.sustained_s:
             self._sustain(leaders, self.sustained_s)
 
-    def _time_short_call(self, result: Result, call: Call, case: Case) -> None:
-        result.host_us = self.clock.host_us(call)
-        if call.planned:
-            result.planned_host_us = self.clock.host_us(replace(call, run=call.planned()))
+    def _time_short_calls(self, runners: Sequence[_Runner], case: Case) -> None:
+        timed = [(r.result, "host_us", r.call) for r in runners]
+        timed += [
+            (r.result, "planned_host_us", replace(r.call, run=r.call.planned())) for r in runners if r.call.planned
+        ]
+        # A host's speed drifts, so contenders take turns here too.
+        rounds = [[self.clock.host_us(call) for *_, call in timed] for _ in range(_HOST_ROUNDS)]
+        for (result, figure, _), times in zip(timed, zip(*rounds, strict=True), strict=True):
+            setattr(result, figure, None if None in times else median(times))
         if case.cold:
-            result.cold_us = self.clock.cold_us(call)
+            for runner in runners:
+                runner.result.cold_us = self.clock.cold_us(runner.call)
 
     def _interleave(self, runners: Sequence[_Runner], rounds: int) -> None:
         """Queues every sample before reading any, so that a GPU never waits for the host."""
