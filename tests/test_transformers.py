@@ -115,6 +115,51 @@ def test_plain_padding_is_passed_as_lengths(calls, padding, by_lengths):
     assert [("seqused_k" in options, "mask" in options) for options in calls] == [(by_lengths, not by_lengths)] * 2
 
 
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+VARIANTS = {
+    "gemma2": GROUPED | {"sliding_window": 3, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 2},
+    "gpt_oss": GROUPED | {"sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "llama4_text": GROUPED | {"attention_chunk_size": 3, "num_local_experts": 2, "intermediate_size_mlp": 32},
+    "modernbert": {"auto": AutoModel, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 1},
+}
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [("gemma2", "softcap"), ("gpt_oss", "sinks"), ("llama4_text", "chunk"), ("modernbert", "window")],
+)
+def test_caps_sinks_windows_and_chunks_are_passed_as_they_are(calls, kind, option, padding):
+    def run(implementation):
+        model, kept = build(kind, implementation, **VARIANTS[kind]), torch.tensor(PADDING[padding])
+        out = model(TOKENS, attention_mask=kept)[0][kept.bool()]
+        out.sin().mean().backward()
+        return [out, *(parameter.grad for parameter in model.parameters())]
+
+    with torch.inference_mode(False):
+        torch.testing.assert_close(run("rapt"), run("eager"), rtol=1e-4, atol=1e-4)
+    assert any(options.get(option) is not None for options in calls)
+    assert any(options.get("window") or options.get("chunk") for options in calls)
+    assert not any("mask" in options for options in calls)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_with_sinks_and_a_window(cache):
+    options = {"attention_mask": torch.tensor(PADDING["left"]), "cache_implementation": cache, "max_new_tokens": 4}
+    models = (build("gpt_oss", name, **VARIANTS["gpt_oss"]) for name in ("rapt", "eager"))
+    logits = [
+        model.generate(TOKENS, output_logits=True, return_dict_in_generate=True, **options).logits for model in models
+    ]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("queries", "size", "window"), [(53, 5, (4, 0)), (1, 5, (4, 0)), (53, (7, -1), (7, None))])
+def test_a_window_without_a_mask(queries, size, window):
+    inputs = qkv(queries=queries)
+    out, _ = _transformers.attention_forward(None, *(x.transpose(1, 2) for x in inputs), None, sliding_window=size)
+    assert torch.equal(out, ra.attention(*inputs, causal=True, window=window))
+
+
 def test_lengths_are_forgotten_when_the_mask_changes():
     mask = _transformers.make_mask(batch_size=2, q_length=8, kv_length=8, attention_mask=TOKENS > 4)
     assert _spans.spans_of(mask, (2, 1, 8, 8))
@@ -163,7 +208,7 @@ def test_a_compiled_model(calls):
     assert calls
 
 
-@pytest.mark.parametrize("keyword", ["softcap", "s_aux", "sinks", "indices", "sliding_window", "output_attentions"])
+@pytest.mark.parametrize("keyword", ["sinks", "indices", "output_attentions"])
 def test_keywords_that_would_change_the_result_are_refused(keyword):
     attend = transformers.AttentionInterface()["rapt"]
     with pytest.raises(NotImplementedError, match=keyword):

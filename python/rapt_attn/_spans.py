@@ -1,4 +1,4 @@
-"""Recognises boolean masks that only pad and hide the future, so that kernels can skip keys instead of reading them."""
+"""Recognises boolean masks that lengths, causality, a window or chunks can stand for, so that no layer reads them."""
 
 from typing import Any
 
@@ -8,12 +8,18 @@ from torch import Tensor
 _ATTRIBUTE = "_rapt_spans"
 
 
-def attach_spans(mask: Tensor) -> None:
+def attach_spans(mask: Tensor, local_size: int | None) -> None:
     """Notes on a `[B, 1, Sq, Sk]` mask the options of `attention` that hide exactly the same keys, if any do.
 
+    `local_size` is that of its window or its chunks, if it may have either.
     This waits for the device, so it suits a mask that many layers will share.
     """
-    if not _is_recording(mask) and not mask.is_inference() and mask.numel() and (options := _find_spans(mask)):
+    if (
+        not _is_recording(mask)
+        and not mask.is_inference()
+        and mask.numel()
+        and (options := _find_spans(mask, local_size))
+    ):
         setattr(mask, _ATTRIBUTE, (mask._version, options))
 
 
@@ -30,21 +36,30 @@ def _is_recording(mask: Tensor) -> bool:
     return torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _find_spans(mask: Tensor) -> dict[str, Any] | None:
+def _find_spans(mask: Tensor, size: int | None) -> dict[str, Any] | None:
     queries, keys = mask.shape[2:]
-    query = torch.arange(queries, device=mask.device)[:, None]
-    key = torch.arange(keys, device=mask.device)
+    seen = mask[:, :1].any(2, keepdim=True).to(torch.uint8)
+    start, used = seen.argmax(-1, keepdim=True), seen.sum(-1, keepdim=True)
+    query, key = torch.arange(queries, device=mask.device)[:, None], torch.arange(keys, device=mask.device) - start
+    diagonals = {"bottom-right": query + (used - queries), "top-left": query}
 
-    # In every pattern tried, the last query sees all of a sequence's keys.
-    last_row = mask[:, :1, -1:].to(torch.uint8)
-    start, used = last_row.argmax(-1, keepdim=True), last_row.sum(-1, keepdim=True)
-    spans = {"k_start": start.flatten(), "seqused_k": used.flatten()}
-    patterns: list[tuple[dict[str, Any], Tensor]] = [
-        ({"causal": False}, used),
-        ({"causal": True, "align": "bottom-right"}, used + (query + 1 - queries)),
-        ({"causal": True, "align": "top-left"}, used.minimum(query + 1)),
-    ]
-    for options, seen in patterns:
-        if torch.equal(mask, ((key >= start) & (key < start + seen)).expand_as(mask)):
-            return spans | options
+    patterns: list[dict[str, Any]] = [{}, {"causal": True}]
+    if size:
+        patterns = [
+            {"causal": True, "window": (size - 1, 0)},
+            {"window": (size, size)},
+            {"causal": True, "chunk": size},
+            *patterns,
+        ]
+    # Alignment matters only to a pattern that has a diagonal.
+    for options in (it | {"align": align} for it in patterns for align in diagonals if it or align == "top-left"):
+        visible, diagonal = (key >= 0) & (key < used), diagonals[options["align"]]
+        if options.get("causal"):
+            visible = visible & (key <= diagonal)
+        if window := options.get("window"):
+            visible = visible & (key >= diagonal - window[0]) & (key <= diagonal + window[1])
+        if chunk := options.get("chunk"):
+            visible = visible & (key // chunk == diagonal // chunk)
+        if torch.equal(mask, visible.expand_as(mask)):
+            return {"k_start": start.flatten(), "seqused_k": used.flatten()} | options
     return None

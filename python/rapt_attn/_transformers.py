@@ -13,7 +13,8 @@ from ._attention import attention
 from ._spans import attach_spans, spans_of
 
 # Keywords that would change the result. Models also pass on many that have nothing to do with attention.
-_NOT_BUILT = ("softcap", "s_aux", "sinks", "indices", "block_indices", "head_mask")
+# `sinks` has one for each query, where `s_aux` has one for each head.
+_NOT_BUILT = ("sinks", "indices", "block_indices", "head_mask")
 
 
 def register() -> None:
@@ -26,13 +27,14 @@ def make_mask(*, config: object = None, **arguments: Any) -> Tensor | None:
     model_code = type(config).__module__.replace(".configuration_", ".modeling_")
     if _misreads_masks(model_code):
         raise NotImplementedError(
-            f'{model_code} cannot run on "rapt", which needs a model that supports sdpa through AttentionInterface'
+            f'{model_code} cannot run on "rapt", which needs a model that supports sdpa, or both FlashAttention and '
+            "FlexAttention, through AttentionInterface"
         )
     # Only a tensor made outside inference mode records that it has been overwritten.
     with torch.inference_mode(False):
         mask = sdpa_mask(**arguments)
     if mask is not None:
-        attach_spans(mask)
+        attach_spans(mask, arguments.get("local_size"))
     return mask
 
 
@@ -45,8 +47,14 @@ def _misreads_masks(model_code: str) -> bool:
     names = vars(sys.modules[model_code]) if ".modeling_" in model_code and model_code in sys.modules else {}
     if not any(name.endswith("Attention") for name in names):
         return False
-    supports_sdpa = any(isinstance(item, type) and getattr(item, "_supports_sdpa", False) for item in names.values())
-    return not (supports_sdpa and "ALL_ATTENTION_FUNCTIONS" in names)
+
+    def supports(name: str) -> bool:
+        return any(isinstance(item, type) and getattr(item, f"_supports_{name}", False) for item in names.values())
+
+    # Models with sinks refuse sdpa, which has none. FlashAttention gets no mask, and FlexAttention an opaque one.
+    return not (
+        "ALL_ATTENTION_FUNCTIONS" in names and (supports("sdpa") or (supports("flash_attn") and supports("flex_attn")))
+    )
 
 
 def attention_forward(
@@ -59,18 +67,21 @@ def attention_forward(
     scaling: float | None = None,
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Takes `[B, H, S, D]` and gives `[B, S, H, D]`, as transformers' own implementations do."""
     _refuse_unsupported(keywords)
     q, k, v = _operands(query, key, value)
     options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "bias": position_bias}
+    options.update(softcap=softcap, sinks=s_aux)
 
     if attention_mask is None:
-        _refuse_unmasked_window(keywords.get("sliding_window"), k.shape[1])
-        # With no mask, a lone query sees every key, and several queries start at the first key.
+        # With no mask, a lone query is the last token, and several queries start at the first key.
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        options.update(causal=bool(causal) and q.shape[1] > 1, align="top-left")
+        options.update(causal=bool(causal) and q.shape[1] > 1, align="top-left" if q.shape[1] > 1 else "bottom-right")
+        options.update(window=_window(keywords.get("sliding_window"), k.shape[1]))
         if keywords.get("cu_seq_lens_q") is not None:
             options.update(cu_seqlens_q=keywords["cu_seq_lens_q"], cu_seqlens_k=keywords["cu_seq_lens_k"])
             options["align"] = "bottom-right"
@@ -93,9 +104,11 @@ def _refuse_unsupported(keywords: dict[str, Any]) -> None:
         raise NotImplementedError('"rapt" never stores attention weights; output_attentions needs "eager"')
 
 
-def _refuse_unmasked_window(window: int | tuple[int, int] | None, keys: int) -> None:
-    if window and keys > (window if isinstance(window, int) else min(window)):
-        raise NotImplementedError('"rapt" supports sliding_window only where the model also passes its mask')
+def _window(size: int | tuple[int, int] | None, keys: int) -> tuple[int | None, int | None] | None:
+    """As in transformers' FlashAttention: a number counts the diagonal, and a pair has -1 for no limit."""
+    if isinstance(size, tuple):
+        return size[0] if size[0] >= 0 else None, size[1] if size[1] >= 0 else None
+    return (size - 1, size - 1) if size and keys > size else None
 
 
 def _operands(*tensors: Tensor) -> list[Tensor]:
