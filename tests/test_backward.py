@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import rapt_attn as ra
 import torch
-from plain import assert_accurate_gradients, leaves, normal, qkv
+from plain import assert_accurate, assert_accurate_gradients, leaves, normal, qkv
 from rapt_attn import _native
 
 
@@ -98,6 +98,25 @@ def test_gradients_reach_through_out_and_a_wider_dtype(device):
     assert ra.attention(*inputs, out=out) is out
     dout = torch.randn_like(out)
     assert_accurate_gradients(torch.autograd.grad(out, inputs, dout), dout, *inputs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float32, 32), (torch.bfloat16, 512), (torch.float32, 512)], ids=str
+)
+def test_float32_and_wide_heads(device, dtype, width):
+    inputs = leaves(*qkv(batch=1, heads=2, kv_heads=1, width=width, dtype=dtype, device=device))
+    out = ra.attention(*inputs, causal=True)
+    dout = torch.randn_like(out)
+    assert_accurate(out, *inputs, causal=True)
+    assert_accurate_gradients(torch.autograd.grad(out, inputs, dout), dout, *inputs, causal=True)
+
+
+def test_a_padded_bias_gets_a_padded_gradient(device):
+    *inputs, bias = leaves(*qkv(device=device), normal(2, 4, 37, 56, device=device)[..., :53])
+    out = ra.attention(*inputs, bias=bias)
+    gradients = torch.autograd.grad(out, [*inputs, bias], out.detach())
+    assert gradients[-1].stride() == bias.stride()
+    assert_accurate_gradients(gradients, out.detach(), *inputs, bias=bias)
 
 
 def test_a_lazily_negated_gradient(device):

@@ -1,5 +1,7 @@
 """Windows, chunks, softcap, ALiBi and sinks, against the same steps in plain torch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import rapt_attn as ra
@@ -24,19 +26,20 @@ CALLS = [
 
 
 def plain(q, k, v, sinks=None, *, window=(None, None), chunk=None, softcap=None, alibi_slopes=None, **options):
-    q, k, v = (x.double().repeat_interleave(q.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
+    dtype = options.get("dtype", torch.float64)
+    q, k, v = (x.to(dtype).repeat_interleave(q.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
     queries, keys = q.shape[2], k.shape[2]
     diagonal, key = torch.arange(queries)[:, None] + (0 if "align" in options else keys - queries), torch.arange(keys)
     scores = q @ k.mT * q.shape[-1] ** -0.5
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()
     if alibi_slopes is not None:
-        scores = scores - alibi_slopes[..., None, None] * (diagonal - key).abs()
+        scores = (scores - alibi_slopes[..., None, None] * (diagonal - key).abs()).to(dtype)
     left, right = (keys if side is None else min(side, keys) for side in window)
     is_hidden = (key < diagonal - left) | (key > diagonal + (0 if "causal" in options else right))
     scores = scores.masked_fill(is_hidden | (key // (chunk or keys) != diagonal // (chunk or keys)), -torch.inf)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.double()[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+        scores = torch.cat([scores, sinks.to(dtype)[:, None, None].expand(*scores.shape[:-1], 1)], -1)
     return (scores.softmax(-1)[..., :keys] @ v).transpose(1, 2), scores.logsumexp(-1)
 
 
@@ -44,19 +47,33 @@ def fused(q, k, v, sinks=None, **options):
     return ra.attention(q, k, v, sinks=sinks, return_lse=True, **options)
 
 
-def trained(function, options):
+def trained(function, options, dtype=torch.float32, device="cpu"):
     """Both results, and the gradients of q, k, v and any sinks."""
     torch.manual_seed(0)
-    options = dict(options)
-    inputs = leaves(*qkv(dtype=torch.float32), *([options.pop("sinks")] if "sinks" in options else []))
+    options = {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
+    inputs = leaves(*qkv(dtype=dtype, device=device), *([options.pop("sinks")] if "sinks" in options else []))
     results = function(*inputs, **options)
-    loss = sum((x * normal(*x.shape)).sum() for x in results)
-    return [x.float() for x in (*results, *torch.autograd.grad(loss, inputs))]
+    loss = sum((x * normal(*x.shape, device=device)).sum() for x in results)
+    return [x.double().cpu() for x in (*results, *torch.autograd.grad(loss, inputs))]
 
 
 @pytest.mark.parametrize("options", CALLS, ids="+".join)
 def test_both_passes_match_plain_torch(options):
     torch.testing.assert_close(trained(fused, options), trained(plain, options), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["simulator", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [*((torch.bfloat16, options) for options in CALLS), (torch.float32, EACH)],
+    ids=lambda x: "+".join(x) if isinstance(x, dict) else str(x),
+)
+def test_a_gpu_is_accurate_in_both_passes(device, dtype, options):
+    exact, found = trained(plain, options, dtype), trained(fused, options, dtype, device)
+    rough = trained(partial(plain, dtype=dtype), options, dtype)
+    for place, (own, right, plainly) in enumerate(zip(found, exact, rough, strict=True)):
+        rounding = torch.finfo(dtype).eps / 2 * right.abs().max()
+        assert (own - right).abs().max() <= (2 if place < 2 else 3) * (plainly - right).abs().max() + rounding
 
 
 def test_compiled_training_matches_eager():
