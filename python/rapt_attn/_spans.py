@@ -51,6 +51,7 @@ def _find_spans(mask: Tensor, size: int | None) -> dict[str, Any] | None:
             {"causal": True, "chunk": size},
             *patterns,
         ]
+    options: dict[str, Any]
     # Alignment matters only to a pattern that has a diagonal.
     for options in (it | {"align": align} for it in patterns for align in diagonals if it or align == "top-left"):
         visible, diagonal = (key >= 0) & (key < used), diagonals[options["align"]]

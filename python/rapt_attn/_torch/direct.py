@@ -48,7 +48,8 @@ def new_gradient(name: str, tensor: Tensor) -> Tensor:
 
 
 def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(torch.sym_max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    sizes: list[Any] = [torch.sym_max(size, 1) for size in shape]
+    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
 
 
 def allocator(like: Tensor, shape: tuple[int, ...], dtype: str) -> Callable[[], Tensor]:
