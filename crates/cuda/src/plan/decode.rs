@@ -15,15 +15,16 @@ const START: f64 = 3000.0;
 const NEXT_TILE: f64 = 3000.0;
 /// How much of that other CTAs fail to hide.
 const EXPOSED_TILE: f64 = 1600.0;
+const LONE_START: f64 = 1000.0;
 /// Adding up in a cluster, with more for each CTA; and in a second kernel, with more for each piece of a tile.
 const EXCHANGE: f64 = 1100.0;
 const PARTNER: f64 = 40.0;
 const COMBINE: f64 = 3600.0;
-const COMBINED_PIECE: f64 = 22.0;
+const COMBINED_PIECE: f64 = 12.0;
 /// The least time of a round. Pairs are for keys in the cache, and in memory.
-const ROUND: [f64; 2] = [1300.0, 2100.0];
+const ROUND: [f64; 2] = [1600.0, 2100.0];
 /// The bytes in a clock that a multiprocessor and a group of them can take, and that the cache and memory deliver for each.
-const INTAKE: f64 = 45.0;
+const INTAKE: [f64; 2] = [45.0, 32.0];
 const GROUP_INTAKE: [f64; 2] = [460.0, 330.0];
 const SUPPLY: [f64; 2] = [27.0, 11.0];
 /// The share of the longest piece for which memory is idle, where pieces end at different times.
@@ -143,7 +144,8 @@ fn batch_clocks(decoding: Decoding, batch: &[Alike], problem: &Problem, device: 
     let (tiles, bytes) = (sum(&|_| 1.0), sum(&|keys| keys * key_bytes));
     let (source, most_keys) = (usize::from(bytes > device.l2_bytes as f64), batch[0].keys as f64);
     let reading = bytes / (SUPPLY[source] * multiprocessors);
-    let round = |sharers: f64, keys: f64| ROUND[source].max(keys.min(round_keys) * key_bytes * sharers / INTAKE);
+    let round =
+        |sharers: f64, keys: f64| ROUND[source].max(keys.min(round_keys) * key_bytes * sharers / INTAKE[source]);
     // Limits that are nearly reached add to each other.
     let slower = |a: f64, b: f64| (a.powi(6) + b.powi(6)).powf(1.0 / 6.0);
     match decoding.sharing {
@@ -158,16 +160,18 @@ fn batch_clocks(decoding: Decoding, batch: &[Alike], problem: &Problem, device: 
             };
             let waves = sum(&|keys| size * (start + rounds(keys))) / places;
             let is_ragged = ctas > places || !problem.keys.is_dense() && problem.batch > 1;
+            // Nothing hides the start of a CTA that has a multiprocessor to itself.
+            let exposed = exchange + if residents > 1.0 { 0.0 } else { LONE_START };
             let tail = if is_ragged { TAIL * rounds(most_keys) } else { 0.0 };
             let longest = (start + rounds(most_keys)) * if ctas > places { 2.0 } else { 1.0 };
             // A cluster lies in one group of about 16 multiprocessors, so a few large ones load the groups unevenly.
             let busiest = bytes / tiles * (tiles / (alone / 16.0)).ceil() / GROUP_INTAKE[source];
-            slower(waves.max(longest), START + (ctas / places).ceil() * exchange + reading.max(busiest) + tail)
+            slower(waves.max(longest), START + (ctas / places).ceil() * exposed + reading.max(busiest) + tail)
         }
         Sharing::Runs(runs) => {
             let (runs, rounds) = (f64::from(runs), sum(&|keys| (keys / round_keys).ceil()));
             // CTAs that may share a multiprocessor sometimes do, though others are free.
-            let sharers = (2.5 * runs / multiprocessors).clamp(1.0, residents);
+            let sharers = (4.0 * runs / multiprocessors).clamp(1.0, residents);
             let own = (rounds / runs).ceil() * round(sharers, most_keys) + tiles / runs * NEXT_TILE;
             slower(START + own, START + reading) + COMBINE + runs / tiles * COMBINED_PIECE + tiles / runs * EXPOSED_TILE
         }
