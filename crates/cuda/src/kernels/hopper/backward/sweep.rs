@@ -104,7 +104,8 @@ impl Sweep {
     /// The first warpgroup has more to do than forward's, so it gives up only the registers that wide sums need.
     pub(super) fn crew(self, structure: &Structure) -> Crew {
         let columns = u32::from(self.dk) * structure.qk_width + u32::from(self.dv) * structure.v_width;
-        let has_extra_work = self.timing == Timing::Late;
+        // Listing an itinerary needs them more than an expression does.
+        let has_extra_work = structure.has_dropout || self.timing == Timing::Late && structure.maps.is_empty();
         // Sums of an odd multiple of 8 columns leave gaps between the registers.
         let has_gaps = [structure.qk_width, structure.v_width].iter().any(|width| width.div_ceil(8) % 2 == 1);
         let is_tight = self.dk && self.dv && (columns > 128 && has_extra_work || columns > 224 && has_gaps);
