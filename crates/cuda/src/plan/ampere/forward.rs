@@ -1,6 +1,7 @@
 //! The tile classes of a forward pass, and what each is expected to cost.
 
-use rapt_core::Problem;
+use rapt_core::{Operand, Problem};
+use rapt_ptx::WARPGROUP;
 use rapt_ptx::device::Properties;
 
 use crate::kernels::ampere::forward::Layout;
@@ -18,10 +19,12 @@ const SPARE_REGISTERS: i32 = 44;
 const BUFFERINGS: [(u32, u32); 7] = [(64, 2), (64, 1), (48, 2), (32, 2), (32, 1), (16, 2), (16, 1)];
 
 /// A multiprocessor's multiply-adds in a clock, with one block of rows in each warp and with two.
-const RATES: [f64; 2] = [700.0, 950.0];
+const RATES: [f64; 2] = [810.0, 1100.0];
 /// The softmax takes as long as this many more columns.
 const SOFTMAX_COLUMNS: f64 = 48.0;
-/// The share of that rate which a CTA reaches on its own.
+/// Meeting, starting copies and waiting for the first operands take as long as this many more keys.
+const BLOCK_KEYS: f64 = 10.0;
+/// The share of that rate which four warps reach on their own.
 const LONE_SHARE: f64 = 0.55;
 /// What a multiprocessor can read in a clock while all do.
 const BYTES_PER_CLOCK: f64 = 40.0;
@@ -64,9 +67,10 @@ fn fit(structure: &Structure, device: &Properties, units: u32, split: Split) -> 
     });
     tilings.into_iter().find(|&tiling| {
         let layout = Layout { structure, tiling };
-        // A score expression's loads are all in flight at once.
-        let loads = u32::from(structure.modifies_scores()) * layout.row_blocks() * tiling.block_keys;
-        layout.fits(device) && layout.spare_registers() >= SPARE_REGISTERS + loads as i32
+        // A block's entries of a table are all in flight at once.
+        let tables = [Operand::Bias, Operand::Mask].into_iter().filter(|&table| structure.has(table)).count() as u32;
+        let entries = tables.max(structure.modifies_scores().into()) * layout.row_blocks() * tiling.block_keys / 2;
+        layout.fits(device) && layout.spare_registers() >= SPARE_REGISTERS + entries as i32
     })
 }
 
@@ -110,7 +114,9 @@ impl Tiles {
         let warp_rows = f64::from(16 * layout.row_blocks());
         let used_rows = ((queries * group) as f64 / per_stream.max(1) as f64 / warp_rows).ceil() * warp_rows;
         let columns = (layout.columns().len() as u32 * layout.k().columns + layout.v().columns) as f64;
-        let products = used_rows * block * (columns + SOFTMAX_COLUMNS) / RATES[layout.row_blocks() as usize - 1];
+        let share = if layout.threads() * tiling.residents > WARPGROUP { 1.0 } else { LONE_SHARE };
+        let rate = share * RATES[layout.row_blocks() as usize - 1];
+        let products = used_rows * (block + BLOCK_KEYS) * (columns + SOFTMAX_COLUMNS) / rate;
         Self {
             count: count * (per_stream * problem.kv_heads()) as f64,
             blocks: ((keys as f64 - hidden).min(longest) / block).ceil(),
@@ -137,7 +143,8 @@ fn batch_clocks(problem: &Problem, layout: Layout, grid: &Grid, device: &Propert
     let work = sum(&|tiles| {
         tiles.blocks * tiles.block_clocks + (tiles.most_blocks / piece).ceil().max(1.0) * TILE_CLOCKS / 2.0
     });
-    let slowest = most(&|tiles| tiles.most_blocks.min(piece) * tiles.block_clocks) / LONE_SHARE + TILE_CLOCKS;
+    let own_share = if layout.tiling.residents > 1 { LONE_SHARE } else { 1.0 };
+    let slowest = most(&|tiles| tiles.most_blocks.min(piece) * tiles.block_clocks) / own_share + TILE_CLOCKS;
     let spread = work / f64::from(device.multiprocessors);
     let can_split = layout.tiling.split != Split::Never;
     let is_uneven = can_split && problem.visibility.causal || !layout.structure.is_dense();
