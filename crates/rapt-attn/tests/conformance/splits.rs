@@ -10,10 +10,7 @@ use crate::target::{Target, Trial};
 
 /// Each of the case's classes that can split keys in one of these ways, with each such way.
 fn tilings(trial: &mut Trial, splits: &[Split]) -> Vec<Tiling> {
-    let classes = {
-        let (plan, _) = trial.plan().unwrap();
-        rapt_cuda::tilings_on(plan.device().gpu().unwrap().device().properties(), plan.problem()).unwrap()
-    };
+    let classes = trial.tilings();
     let forms = |class: Tiling| {
         let is_alike = move |split: &&Split| std::mem::discriminant(*split) == std::mem::discriminant(&class.split);
         splits.iter().filter(is_alike).map(move |&split| Tiling { split, ..class })

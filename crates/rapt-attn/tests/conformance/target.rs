@@ -186,6 +186,12 @@ impl Trial {
         }
     }
 
+    /// The tile classes that the GPU's planner chose among.
+    pub fn tilings(&mut self) -> Vec<rapt_cuda::Tiling> {
+        let (plan, _) = self.plan().unwrap();
+        rapt_cuda::tilings_on(plan.device().gpu().unwrap().device().properties(), plan.problem()).unwrap()
+    }
+
     /// Goes on with this tiling, and fresh data.
     pub fn retile(&mut self, tiling: rapt_cuda::Tiling) {
         self.replan(|plan| plan.with_tiling(tiling));

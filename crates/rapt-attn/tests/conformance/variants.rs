@@ -97,7 +97,7 @@ pub fn bands_and_tables_in_every_tile_class(target: Target) {
         Case { heads: factor * case.heads, kv_heads: factor * case.kv_heads, ..case }
     };
     target.each((0..).zip(cases).map(|(seed, case)| Case { seed, ..scaled(case) }), |trial| {
-        let tilings = rapt_cuda::tilings(trial.plan().unwrap().0.problem()).unwrap();
+        let tilings = trial.tilings();
         for tiling in tilings.into_iter().filter(|tiling| tiling.split == rapt_cuda::Split::Never) {
             trial.retile(tiling);
             trial.verify();
@@ -127,7 +127,7 @@ pub fn masks_skip_blocks_in_long_sequences(target: Target) {
         let kept = [0..300, 2100..2110, 131_072..131_200, 133_120..133_500];
         trial.data.input(Mask).update(|[.., key], _| kept.iter().any(|keys| keys.contains(&key)).into());
         trial.data.input(V).update(|[.., key, _], x| if (4096..131_072).contains(&key) { f64::NAN } else { x });
-        let tilings = rapt_cuda::tilings(trial.plan().unwrap().0.problem()).unwrap();
+        let tilings = trial.tilings();
         let data = trial.data.clone();
         for tiling in tilings {
             trial.retile(tiling);
