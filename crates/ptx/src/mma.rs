@@ -73,7 +73,11 @@ pub fn multiply_all<'a>(
 ) -> Pending<'a> {
     issue(sum.clone(), || {
         for &(a, b) in factors {
-            for depth in (0..if transposed { b.shape.columns } else { b.shape.rows }).step_by(STEP as usize) {
+            let depth = match a {
+                Lhs::Shared(tile) => tile.shape.columns,
+                Lhs::Registers(fragments) => fragments.columns(),
+            };
+            for depth in (0..depth).step_by(STEP as usize) {
                 let offset = if transposed { b.shape.column_offset(depth) } else { depth * b.shape.row_bytes() };
                 step(ty, sum, lhs(a, depth), descriptor(b, offset), !transposed, accumulate.source());
                 accumulate = true;

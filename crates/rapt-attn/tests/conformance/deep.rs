@@ -58,7 +58,12 @@ pub fn deep_rows_with_every_option(target: Target) {
     };
     let paged = random::at_random_sizes(target, structures(20, 6, random::paged));
     target.verify(paged.into_iter().filter(random::has_yardstick));
-    target.verify_training(random::training_cases(target, structures(21, 12, random::trained)));
+    let mut cases = random::training_cases(target, structures(21, 12, random::trained));
+    // A gradient of a few numbers has no yardstick in float32, for the reason that a few rows have none.
+    for case in cases.iter_mut().filter(|case| case.dtype == DType::F32 && case.heads < 8) {
+        case.backward.iter_mut().for_each(|backward| backward.gradients.retain(|&it| it != Operand::DSinks));
+    }
+    target.verify_training(cases);
 }
 
 pub fn deep_rows_in_empty_sequences(target: Target) {

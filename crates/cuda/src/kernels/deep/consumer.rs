@@ -6,7 +6,7 @@ use rapt_core::Pass;
 use rapt_ptx::*;
 
 use super::blend::{Blend, Weights};
-use super::dots::Own;
+use super::dots::Magnitudes;
 use super::engine::Multiplier;
 use super::notes::Note;
 use super::relay::Link;
@@ -27,7 +27,6 @@ pub(super) struct Consumer<'a> {
     resident: Option<[Receiver; 2]>,
     notes: Option<Receiver>,
     pub link: Link,
-    turnstile: Option<Turnstile>,
     dropout: Option<Seeded>,
 }
 
@@ -37,18 +36,14 @@ pub(super) struct Step<'a> {
     pub tile: Tile<'a>,
     pub block: Block,
     pub resident: Option<&'a Shared>,
-    own: &'a [Option<Own>; 2],
+    /// How many of the block's rows are computed.
+    pub rows: u32,
+    pub own: &'a [Option<Magnitudes>; 2],
     /// The streamed rows that position hides from none of the warp's.
     pub unhidden: &'a Range<I32>,
     pub dropout: Option<&'a HeadDropout>,
     /// Whether the code being generated is only for blocks that need no [care](Consumer::needs_care).
     pub is_plain: bool,
-}
-
-impl Step<'_> {
-    pub fn own(&self, side: usize) -> &Own {
-        self.own[side].as_ref().expect("the role takes this side's dots")
-    }
 }
 
 impl Cta<'_> {
@@ -66,11 +61,9 @@ impl Cta<'_> {
                 resident: self.resident.map(|ring| [ring.receiver(), ring.receiver()]),
                 notes: self.notes.as_ref().map(|notes| notes.ring.receiver()),
                 link: self.relay.link(role),
-                turnstile: sweep.takes_turns.then(|| Turnstile::join(unit, sweep.units)),
                 dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
             };
             self.scheduler.each_tile(|tile| consumer.compute(tile));
-            consumer.turnstile.into_iter().for_each(Turnstile::leave);
         };
         if sweep.roles.len() == 1 { run(0, group) } else { branch(group.eq(0), || run(0, var(0)), || run(1, var(0))) }
     }
@@ -97,18 +90,22 @@ impl Consumer<'_> {
                 weigher = cta.output.own_summary(self, tile).map_or(Weigher::StreamedSummary, Weigher::OwnSummary);
             }
             let magnitudes = [0, 1].map(|side| self.role.dots[side].then(|| self.own_magnitudes(tile, side)));
-            let Range { start, end } = tile.seen_by_all(self.first_row(tile));
-            let unhidden = &(start.uniform()..end.uniform());
+            let (unhidden, end) = (tile.seen_by_all(self.first_row(tile)), tile.seen().end.uniform());
+            let unhidden = &(unhidden.start.uniform()..unhidden.end.uniform());
             let slot = self.resident.as_ref().map(|[first, _]| cta.receive(first));
             let resident = slot.as_ref().map(Filled::data);
-            let own = [0, 1].map(|side| magnitudes[side].map(|magnitudes| self.own(side, magnitudes, resident)));
+            let own = [0, 1].map(|side| magnitudes[side].and_then(|magnitudes| self.own(side, magnitudes, resident)));
             tile.each_head(|head| {
                 let query_head = if sweep.owner == Owner::Keys { head } else { tile.head(self.unit) };
                 let dropout = self.dropout.map(|seeded| seeded.of_head(tile.sequence(), query_head));
                 tile.each_block(head, Some(self.unit), |block| {
-                    let step =
-                        Step { tile, block, resident, own: &own, unhidden, dropout: dropout.as_ref(), is_plain: false };
-                    self.step(&step, &weigher, &blends);
+                    let (own, dropout) = (&own, dropout.as_ref());
+                    let step = |rows| {
+                        let step = Step { tile, block, resident, rows, own, unhidden, dropout, is_plain: false };
+                        self.step(&step, &weigher, &blends);
+                    };
+                    let Some(narrow) = sweep.narrow_block(cta.structure) else { return step(sweep.block) };
+                    branch((block.first + narrow as i32).ge(end), || step(narrow), || step(sweep.block));
                 });
             });
             tile.has_maps().then(|| self.release_own_rows());
@@ -126,7 +123,8 @@ impl Consumer<'_> {
     fn step(&self, step: &Step, weigher: &Weigher, blends: &[Blend]) {
         let (cta, slot) = (self.cta, self.notes.as_ref().map(Receiver::wait));
         let note = cta.notes.as_ref().zip(slot.as_ref()).map(|(notes, slot)| notes.read(slot));
-        let needs_care = note.filter(|_| cta.structure.is_single()).map(|note| self.needs_care(step, note));
+        let has_plain_form = cta.structure.is_single() && step.rows == cta.sweep.block;
+        let needs_care = note.filter(|_| has_plain_form).map(|note| self.needs_care(step, note));
         let mut stream = Stream::new(cta, self.role, &self.pieces);
         // Only forward has the registers to keep a table's entries while it multiplies.
         let scores = (cta.sweep.pass == Pass::Forward && self.role.dots[0]).then(|| self.scores(step));
@@ -144,12 +142,11 @@ impl Consumer<'_> {
             };
             blends.iter().map(prepare).collect::<Vec<_>>()
         };
-        let turn = self.turnstile.as_ref().map(|turnstile| turnstile.take(var(true)));
         // Each branch stalls a warp that has its scheduler to itself, so nearly all split blocks take a form with none.
         let weights = needs_care.map_or_else(
             || weigh(step),
             |needs_care| {
-                let weights: Vec<_> = blends.iter().map(|_| Weights::undefined(cta.sweep.block)).collect();
+                let weights: Vec<_> = blends.iter().map(|_| Weights::undefined(step.rows)).collect();
                 let set = |is_plain| {
                     weights.iter().zip(weigh(&Step { is_plain, ..*step })).for_each(|(all, own)| all.set(&own))
                 };
@@ -157,7 +154,6 @@ impl Consumer<'_> {
                 weights
             },
         );
-        turn.into_iter().for_each(Turn::pass);
         slot.into_iter().for_each(|slot| cta.release(slot));
         // The next tile's own rows can then load while this one ends.
         step.tile.is_last(step.block).into_iter().for_each(|is_last| when(is_last, || self.release_own_rows()));
@@ -169,7 +165,7 @@ impl Consumer<'_> {
     /// Whether a block of split rows has a lossy or immoderate one, or may be partly hidden.
     fn needs_care(&self, step: &Step, note: Note) -> Pred {
         let streamed = (0..2).filter(|&side| self.role.uses(side) > 0).map(|side| note.has_lossy_row(side));
-        let own = step.own.iter().flatten().filter_map(Own::needs_care);
+        let own = step.own.iter().flatten().map(|own| own.needs_care);
         let reasons = streamed.chain(own).chain(step.block.is_whole.map(|is_whole| !is_whole));
         reasons.fold(self.is_at_an_edge(step), |any, reason| any | reason).any_in_warp()
     }

@@ -22,26 +22,11 @@ const LEAST_TRUSTED: f32 = 8.0;
 /// A dot times an own magnitude up to this, 2¹⁰⁰, cannot overflow before the other magnitude brings it back.
 const MODERATE_MAGNITUDE: f32 = (1u128 << 100) as f32;
 
-/// The named barrier at which the first unit's warps meet; the turnstile has those before.
-const FIRST_UNIT_BARRIER: i32 = 8;
-
-/// What a warp keeps of its own rows of one side.
-pub(super) struct Own {
-    /// The leading term, if it is pinned.
-    pinned: Option<Fragments>,
-    split: Option<Magnitudes>,
-}
-
-struct Magnitudes {
+/// The magnitudes of a thread's own split rows of one side.
+pub(super) struct Magnitudes {
     signed: [F32; 2],
     /// Whether any of the warp's rows is lossy or immoderate.
-    needs_care: Pred,
-}
-
-impl Own {
-    pub fn needs_care(&self) -> Option<Pred> {
-        self.split.as_ref().map(|split| split.needs_care)
-    }
+    pub needs_care: Pred,
 }
 
 impl Consumer<'_> {
@@ -51,20 +36,18 @@ impl Consumer<'_> {
         Some([source.magnitude(tokens, self.row(tile, 0))?, source.magnitude(tokens, self.row(tile, 1))?])
     }
 
-    /// Starts on those rows, once any that are `resident` have arrived.
-    pub(super) fn own(&self, side: usize, mut magnitudes: Option<[F32; 2]>, resident: Option<&Shared>) -> Own {
-        let (terms, warp_row) =
-            (resident.map(|resident| self.resident_terms(resident, side)), self.multiplier.warp_row);
-        if let Some(terms) = terms.as_ref().filter(|_| self.cta.own(side).is_raw()) {
-            magnitudes = Some(split::split_in_place(Source::raw_tile(terms), terms, warp_row));
+    /// The magnitudes of split rows, once any that are `resident` have arrived. Raw rows are split here.
+    pub(super) fn own(&self, side: usize, mut read: Option<[F32; 2]>, resident: Option<&Shared>) -> Option<Magnitudes> {
+        if let Some(resident) = resident.filter(|_| self.cta.own(side).is_raw()) {
+            let terms = self.resident_terms(resident, side);
+            read = Some(split::split_in_place(Source::raw_tile(&terms), &terms, self.multiplier.warp_row));
             publish_shared();
-            sync_some(self.unit + FIRST_UNIT_BARRIER, WARPGROUP);
+            sync_some(self.unit + 1, WARPGROUP);
         }
-        let split = magnitudes.map(|signed| {
+        read.map(|signed| {
             let is_plain = signed.map(|magnitude| magnitude.ge(0.0) & magnitude.le(MODERATE_MAGNITUDE));
             Magnitudes { signed, needs_care: (!(is_plain[0] & is_plain[1])).any_in_warp() }
-        });
-        Own { pinned: terms.filter(|_| self.role.pins[side]).map(|terms| terms[0].read(warp_row)), split }
+        })
     }
 
     /// The terms of the unit's resident rows of `side`.
@@ -81,8 +64,8 @@ impl Consumer<'_> {
 
     /// A side's dots, which are still to be [restored](Consumer::restore).
     pub(super) fn multiply(&self, step: &Step, stream: &mut Stream, side: usize) -> Accumulator {
-        let (structure, sweep, own) = (self.cta.structure, self.cta.sweep, step.own(side));
-        let dots = Accumulator::undefined(sweep.block);
+        let (structure, sweep) = (self.cta.structure, self.cta.sweep);
+        let dots = Accumulator::undefined(step.rows);
         for columns in sweep.cut(0..depth(structure, side)) {
             stream.lend(side, |piece| {
                 let count = columns.len() as u32;
@@ -95,10 +78,9 @@ impl Consumer<'_> {
                         .collect(),
                     None => self.own_terms(piece, sweep.tile_bytes(structure, false, count), side, count),
                 };
-                let left =
-                    |term| own.pinned.as_ref().filter(|_| term == 0).map_or(Lhs::Shared(tiles[term]), Lhs::Registers);
+                let left = |term: usize| Lhs::Shared(tiles[term]);
                 let accumulates = columns.start > 0;
-                if own.split.is_none() {
+                if !structure.is_single() {
                     let factors = vec![(left(0), streamed[0])];
                     return self.multiplier.multiply(&[Product { sum: &dots, factors, accumulates }], true);
                 }
@@ -106,7 +88,7 @@ impl Consumer<'_> {
                 let mut factors = vec![(left(1), streamed[0]), (left(0), streamed[1])];
                 factors.rotate_left(usize::from(sweep.owner == Owner::Keys));
                 // The tensor cores truncate what they add, which would build up over the pieces.
-                let [small, large] = [(); 2].map(|()| Accumulator::undefined(sweep.block));
+                let [small, large] = [(); 2].map(|()| Accumulator::undefined(step.rows));
                 let products = [(&small, factors), (&large, vec![(left(0), streamed[0])])];
                 self.multiplier
                     .multiply(&products.map(|(sum, factors)| Product { sum, factors, accumulates: false }), true);
@@ -121,7 +103,7 @@ impl Consumer<'_> {
 
     /// Undoes the scaling of split rows.
     pub(super) fn restore(&self, step: &Step, note: Option<Note>, side: usize, scaled: &Accumulator) -> Accumulator {
-        let (Some(own), Some(note)) = (&step.own(side).split, note) else { return scaled.clone() };
+        let (Some(own), Some(note)) = (&step.own[side], note) else { return scaled.clone() };
         let others = note.magnitudes(side, scaled.columns());
         let factors = own.signed.map(|magnitude| magnitude.abs().min(MODERATE_MAGNITUDE) * UNSCALE);
         let restore = || scaled.update(|dot, row, index| dot * factors[row] * others[index].abs());

@@ -25,7 +25,7 @@ use rapt_core::Operand;
 use rapt_ptx::*;
 
 pub use engine::Engine;
-pub use sweep::{Owner, Role, Sum, Sweep};
+pub use sweep::{Owner, Role, Sum, Sweep, depth};
 
 use super::bias_gradient::BiasGradient;
 use super::dropout::Dropout;

@@ -35,8 +35,6 @@ pub struct Sum {
 pub struct Role {
     /// Whether it takes each side's dots. Its partner relays the others that it needs.
     pub dots: [bool; 2],
-    /// Whether the leading term of its own rows of each side stays in registers, which spares shared memory's bandwidth.
-    pub pins: [bool; 2],
     pub sums: Vec<Sum>,
     /// Whether it adds to the gradients of the bias and the tables.
     pub feeds_tables: bool,
@@ -50,6 +48,7 @@ pub struct Sweep {
     pub owner: Owner,
     /// One role, which each unit's warpgroup has; or two, for a *pair* of warpgroups that share the only unit.
     pub roles: Vec<Role>,
+    /// With the roles, they make at most two warpgroups.
     pub units: u32,
     /// The streamed rows in a block.
     pub block: u32,
@@ -62,8 +61,6 @@ pub struct Sweep {
     /// Whether a block comes once, as one piece for each side that is held for all its uses. Otherwise it comes again
     /// for each use, and each role has a ring of its own.
     pub holds: bool,
-    /// Whether units weigh their scores one at a time, which leaves the tensor cores to the others.
-    pub takes_turns: bool,
 }
 
 /// What one slot of a ring is filled with.
@@ -104,7 +101,7 @@ impl Sweep {
     /// The registers of the producer's threads and of the consumers', if they trade.
     pub(super) fn traded_registers(&self) -> Option<[u32; 2]> {
         let trades = self.engine == Engine::Warpgroup && self.warpgroups() > 1;
-        trades.then(|| if self.warpgroups() == 2 { [40, 232] } else { [32, 160] })
+        trades.then_some([40, 232])
     }
 
     /// What each consumer's thread has.
@@ -117,6 +114,12 @@ impl Sweep {
         let rings = self.rings() * self.slots * self.slot_bytes(structure);
         let small = [Notes::bytes(structure, self), Relay::bytes(self)];
         SharedMemory::HEADER + resident + rings + small.map(|bytes| bytes.next_multiple_of(1024)).iter().sum::<u32>()
+    }
+
+    /// The rows at which a last block is computed if it has no more. That form of the step is not worth its compilation
+    /// beside an expression's.
+    pub(super) fn narrow_block(&self, structure: &Structure) -> Option<u32> {
+        (self.block == UNIT_ROWS as u32 && structure.is_single() && !structure.modifies_scores()).then_some(16)
     }
 
     pub fn rings(&self) -> u32 {
