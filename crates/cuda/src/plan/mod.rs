@@ -10,6 +10,7 @@ mod deep;
 mod forward;
 mod grid;
 mod sweeps;
+mod work;
 mod workspace;
 
 use std::fmt;

@@ -43,16 +43,11 @@ pub fn of(structure: &Structure, manner: Manner) -> Vec<Sweep> {
 /// The one sweep that does it all with no kernel before it, if there is such a sweep.
 pub fn solo(structure: &Structure, manner: Manner) -> Option<Sweep> {
     let [wanted] = shares(structure)[..] else { return None };
-    let is_possible = structure.is_dense() && structure.can_stage_out() && !structure.has(Operand::DSinks);
-    fit(structure, wanted, manner, true).filter(|sweep| {
-        // Along a band, some tiles are computed twice, which tables' gradients would count.
-        is_possible
-            && if structure.has_first_key() {
-                sweep.dq && !sweep.dbias && sweep.stages > 1
-            } else {
-                sweep.has_assistant
-            }
-    })
+    let sweep = fit(structure, wanted, manner, true)?;
+    // Along a band some tiles are computed twice, which tables' gradients would count.
+    let suits = if structure.has_first_key() { sweep.dq && !sweep.dbias } else { sweep.has_assistant };
+    let can_summarise = sweep.stages > 1 && structure.can_stage_out() && !structure.has(Operand::DSinks);
+    (suits && can_summarise && structure.is_dense()).then_some(sweep)
 }
 
 /// Which of dQ, dK, dV and the bias's gradient each sweep computes.

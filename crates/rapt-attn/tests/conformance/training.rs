@@ -49,11 +49,18 @@ pub fn short_sequences_take_one_launch(target: Target) {
     });
 }
 
-/// Enough streams that their ranks take turns, and so few that half of each tile is left empty.
+/// Enough streams that their ranks take turns, more ranks than lanes, and so few streams that half of each tile is left empty.
 pub fn gradients_in_every_order_of_tiles(target: Target) {
     let batch = if target == Target::Gpu { 66 } else { 5 };
     let many = Case::dense(batch, 70, 300).widths(104, 8).trained();
-    target.verify_training([many.clone(), many.causal(), Case::dense(1, 800, 200).heads(2, 1).causal().trained()]);
+    let long =
+        Case { options: Options { window: (Some(600), Some(0)), ..Options::default() }, ..Case::dense(1, 700, 4500) };
+    target.verify_training([
+        many.clone(),
+        many.causal(),
+        long.heads(1, 1).widths(8, 8).trained(),
+        Case::dense(1, 800, 200).heads(2, 1).causal().trained(),
+    ]);
 }
 
 /// Few streams are cut into stretches, which borrow the tiles before them.

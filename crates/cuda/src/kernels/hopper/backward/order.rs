@@ -66,14 +66,19 @@ impl Order {
             let is_early = in_rounds.lt(0);
             when(is_early | in_rounds.ge(round_tiles), || {
                 let left = is_early.select(ticket, in_rounds - round_tiles);
-                rank.set(0);
+                // Each lane tries a rank. A band's tiles are short, and there may be thousands in a stream.
+                let own_rank = lane();
                 repeat(|exit| {
-                    let first = is_early.select(0, self.start(rank) + self.rounds);
-                    let end = is_early.select(self.start(rank), self.streams);
-                    stream.set(first + left);
-                    exit.when(stream.lt(end));
-                    left.set(stream - end);
-                    rank.set(rank + 1);
+                    let first = is_early.select(0, self.start(own_rank) + self.rounds);
+                    let end = is_early.select(self.start(own_rank), self.streams);
+                    let count = own_rank.lt(self.ranks.value).select(end - first, 0);
+                    let so_far = count.prefix_sum();
+                    let holder: I32 = so_far.le(left).ballot().count_ones().cast();
+                    rank.set(own_rank.in_lane(holder & 31));
+                    stream.set((end + left - so_far).in_lane(holder & 31));
+                    exit.when(holder.lt(WARP as i32));
+                    left.set(left - so_far.in_lane(31));
+                    own_rank.set(own_rank + WARP as i32);
                 });
             });
             body(stream, rank);

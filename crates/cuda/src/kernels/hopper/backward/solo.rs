@@ -17,7 +17,8 @@ use crate::kernels::{Call, Structure};
 pub struct Solo<'a> {
     summariser: Summariser<'a>,
     pub out: Feed,
-    /// A slot stands for the summaries of a stream's units or, along a band, of a tile's. It is filled once they are started.
+    /// A slot stands for the summaries of a stream's units or, along a band, of a tile's. It is filled once they are
+    /// started.
     pub tables: Ring,
     /// Its slots are empty, and say that the next step's summary is complete.
     pub ready: Ring,
