@@ -10,7 +10,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rapt_core::{DType, Operand, Operands, Options, Pass, Problem, TensorSpec};
+use rapt_core::{DType, Functions, Operand, Operands, Options, Pass, Problem, TensorSpec};
 use rapt_cuda::{Split, Tiling};
 use rayon::prelude::*;
 
@@ -40,15 +40,25 @@ enum Form {
     LearntBias,
     /// With the values in the keys.
     Latent,
+    /// A cap, a relative bias and a mask of documents.
+    Functions,
 }
 
 fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
     let dtype = if form == Form::Plain { DType::F16 } else { DType::BF16 };
     let dropout = if form == Form::Dropout { 0.1 } else { 0.0 };
     let (batch_invariant, v_in_k) = (form == Form::Invariant, form == Form::Latent);
-    let window = ((form == Form::Window).then_some(127), None);
-    let options =
-        Options { causal: form != Form::Plain, window, dropout, batch_invariant, v_in_k, ..Options::default() };
+    let (window, softcap) = (((form == Form::Window).then_some(127), None), (form == Form::Functions).then_some(30.0));
+    let mut functions = Functions::default();
+    let options = Options {
+        causal: form != Form::Plain,
+        window,
+        softcap,
+        dropout,
+        batch_invariant,
+        v_in_k,
+        ..Options::default()
+    };
     let mut specs = Operands::default();
     let mut add = |operand, dtype, shape: &[usize]| {
         specs.set(operand, TensorSpec::contiguous(operand, dtype, shape).unwrap());
@@ -82,6 +92,12 @@ fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
         Form::LearntBias => {
             [Operand::Bias, Operand::DBias].into_iter().for_each(|table| add(table, dtype, &[2, 4, 1000, 1000]))
         }
+        Form::Functions => {
+            add(Operand::Table0, DType::F32, &[4, 2000]);
+            add(Operand::Table1, DType::I32, &[1000]);
+            functions.set_score_mod(|score, at| score + at.float(Operand::Table0, [at.head, at.query - at.key + 999]));
+            functions.set_mask_mod(|at| at.int(Operand::Table1, [at.query]).eq(at.int(Operand::Table1, [at.key])));
+        }
         Form::MaskAndBias => {
             add(Operand::Mask, DType::Bool, &[1000, 1000]);
             add(Operand::Bias, dtype, &[1000, 1000]);
@@ -95,7 +111,7 @@ fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
         );
     }
     specs.set(Operand::Stats, options.stats_spec(&specs[Operand::Q]).unwrap());
-    Problem::new(&options, &specs).unwrap()
+    Problem::with_functions(&options, &functions, &specs).unwrap()
 }
 
 fn assemblers() -> Vec<PathBuf> {
@@ -180,6 +196,11 @@ fn forward_at_every_width() {
 fn forward_in_every_form() {
     let forms = [Form::Plain, Form::Packed, Form::SingleOutput, Form::MaskAndBias, Form::Dropout];
     assert_clean(Pass::Forward, &forms, &COMMON_WIDTHS);
+}
+
+#[test]
+fn forward_with_variants() {
+    assert_clean(Pass::Forward, &[Form::Window, Form::Functions], &[[64, 64], [128, 128]]);
 }
 
 #[test]

@@ -195,10 +195,23 @@ impl Softmax {
 
     /// Like [`Softmax::step`], but always finds the true maxima. That is quicker where they move in most blocks.
     pub fn step_eagerly(&self, scores: &Accumulator, weights: &Fragments, rescale: impl FnOnce([F32; 2])) {
-        let sums = [Reg::undefined(), Reg::undefined()];
-        rescale(self.raise_maxima(scores.reduce_rows(F32::max).map(quad_max), [var(true); 2]));
-        self.exponentiate_with_care(scores, weights, sums);
-        (0..2).for_each(|row| self.sum[row].set(self.sum[row] + sums[row]));
+        let (old, block_max) = (self.max.map(var), scores.reduce_rows(F32::max).map(quad_max));
+        (0..2).for_each(|row| self.max[row].set(old[row].max(block_max[row])));
+        let offsets = self.max.map(|max| self.folded_offset(max));
+        let factors = [0, 1].map(|row| (offsets[row] - self.quick_offset[row]).exp2());
+        (0..2).for_each(|row| self.quick_offset[row].set(offsets[row]));
+        // An old maximum that was not folded then lies so far below that its factor is rightly zero.
+        let is_plain = offsets.map(|offset| offset.abs().le(MODERATE_EXPONENT - 256.0));
+        rarely((!(is_plain[0] & is_plain[1])).any_in_warp(), || {
+            for (row, offset) in self.subtract_maxima(scores).into_iter().enumerate() {
+                offsets[row].set(offset);
+                factors[row].set(self.factor(old[row], self.max[row]));
+            }
+        });
+        rescale(factors);
+        for (row, sum) in self.exponentiate(scores, offsets, weights).into_iter().enumerate() {
+            self.sum[row].set(self.sum[row].mul_add(factors[row], sum));
+        }
     }
 
     pub fn totals(&self) -> Totals {
@@ -209,8 +222,12 @@ impl Softmax {
         Totals { factors: sums.map(F32::recip), lse: max.mul_add(self.scale.natural, log_sum), reference: max, log_sum }
     }
 
+    fn folded_offset(&self, max: F32) -> F32 {
+        (-max).mul_add(self.scale.binary, self.headroom.unit)
+    }
+
     fn reference(&self, max: F32) -> Reference {
-        let offset = (-max).mul_add(self.scale.binary, self.headroom.unit);
+        let offset = self.folded_offset(max);
         let is_folded = offset.abs().le(MODERATE_EXPONENT);
         let subtrahend = (is_folded | max.eq(f32::NEG_INFINITY)).select(0.0, max);
         Reference { subtrahend, offset: is_folded.select(offset, self.headroom.unit), is_folded }
@@ -225,15 +242,27 @@ impl Softmax {
 
     /// Copes with new maxima, however large. A row whose maximum is folded gets the same bits as the quick way.
     fn exponentiate_with_care(&self, scores: &Accumulator, weights: &Fragments, sums: [F32; 2]) {
+        let found = self.exponentiate(scores, self.subtract_maxima(scores), weights);
+        (0..2).for_each(|row| sums[row].set(found[row]));
+    }
+
+    /// Subtracts the maxima that are too large to fold, and returns the offsets.
+    fn subtract_maxima(&self, scores: &Accumulator) -> [F32; 2] {
         let references = self.max.map(|max| self.reference(max));
         rarely((!(references[0].is_folded & references[1].is_folded)).any_in_warp(), || {
             scores.update(|score, row, _| score - references[row].subtrahend);
         });
-        let found = self.exponentiate(scores, references.map(|reference| reference.offset), weights);
         for (row, reference) in references.into_iter().enumerate() {
             self.quick_offset[row].set(reference.is_folded.select(reference.offset, f32::INFINITY));
-            sums[row].set(found[row]);
         }
+        references.map(|reference| reference.offset)
+    }
+
+    /// What a row's earlier weights are multiplied by when its maximum moves.
+    fn factor(&self, old_max: F32, new_max: F32) -> F32 {
+        let (old, new) = (self.reference(old_max), self.reference(new_max));
+        let exponent = (old.subtrahend - new.subtrahend).mul_add(self.scale.binary, new.offset - old.offset);
+        old_max.eq(f32::NEG_INFINITY).select(0.0, exponent.exp2())
     }
 
     /// Moves the maxima of the rows that `rise`, and returns what that multiplies earlier weights by.
@@ -241,9 +270,7 @@ impl Softmax {
         [0, 1].map(|row| {
             let old_max = self.max[row];
             let new_max = rise[row].select(old_max.max(block_max[row]), old_max);
-            let (old, new) = (self.reference(old_max), self.reference(new_max));
-            let exponent = (old.subtrahend - new.subtrahend).mul_add(self.scale.binary, new.offset - old.offset);
-            let factor = old_max.eq(f32::NEG_INFINITY).select(0.0, exponent.exp2());
+            let factor = self.factor(old_max, new_max);
             self.max[row].set(new_max);
             self.sum[row].set(self.sum[row] * factor);
             self.alarm[row]

@@ -42,7 +42,11 @@ impl Route {
     pub fn all(problem: &Problem) -> Operands<Self> {
         let route = |operand| {
             let view = problem.views.get(operand)?;
-            Some((operand, if is_worth_copying(problem, view) { Self::Tensor } else { Self::of(view)? }))
+            let own = Self::of(view);
+            Some((
+                operand,
+                if own != Some(Self::Span) && is_worth_copying(problem, view) { Self::Tensor } else { own? },
+            ))
         };
         [Operand::Mask, Operand::Bias].into_iter().filter_map(route).collect()
     }
@@ -100,10 +104,15 @@ impl TableLayout {
         let bytes = match self.route {
             Route::Tensor => self.panels().bytes(),
             Route::Rows => self.queries * self.pitch() as u32,
-            Route::Span => (self.queries - 1) * CLOSE_STRIDE * self.dtype.bytes() as u32 + self.pitch() as u32,
-            Route::OneRow => self.pitch() as u32,
+            Route::Span | Route::OneRow => self.span_bytes(),
         };
         bytes.next_multiple_of(SharedMemory::ALIGNMENT)
+    }
+
+    /// The most that a span takes, in whole chunks.
+    fn span_bytes(self) -> u32 {
+        let stride = if self.route == Route::Span { CLOSE_STRIDE * self.dtype.bytes() as u32 } else { 0 };
+        ((self.queries - 1) * stride + self.pitch() as u32).next_multiple_of(CHUNK_BYTES as u32)
     }
 
     /// The tile as if its bytes were 16-bit elements.
@@ -133,7 +142,8 @@ pub struct TableTiles {
 enum Source {
     /// With the table's last sequence and head, to which those of a broadcast axis are lowered.
     Map(TensorMapParameter, [I32; 2]),
-    Rows(Elements),
+    /// With the address past the table's highest entry.
+    Rows(Elements, Global),
 }
 
 impl TableTiles {
@@ -144,7 +154,13 @@ impl TableTiles {
             Route::Tensor => {
                 Source::Map(parameters.tensor_map(move |call| tensor_map(call, operand, layout)), matrices)
             }
-            _ => Source::Rows(Elements::declare(parameters, operand)),
+            _ => {
+                let end = |(address, view): (u64, View)| address.wrapping_add_signed(view.byte_range().end as i64);
+                Source::Rows(
+                    Elements::declare(parameters, operand),
+                    Global(parameters.scalar(move |call| end(call.tensor(operand)))),
+                )
+            }
         };
         Self { layout, source, last }
     }
@@ -174,11 +190,28 @@ impl TableTiles {
                     map.load_box(to.plus(panel * shape.panel_bytes() as i32), at, done);
                 }
             }),
-            Source::Rows(elements) => {
-                if self.layout.route == Route::Rows {
-                    self.copy_rows(elements, to, corner)
+            Source::Rows(elements, end) => {
+                let (first, stride) = (self.first_entry(elements, corner), elements.stride(2));
+                let start = first.plus((var(0) - within_chunk(first.0)).widen());
+                // Whatever lies past the end of a row or a matrix may be read along, as long as it is the table's.
+                let (is_rows, queries) = (self.layout.route == Route::Rows, i64::from(self.layout.queries));
+                let reach = if is_rows {
+                    start.plus(stride * queries + i64::from(self.layout.pitch()))
                 } else {
-                    self.copy_span(elements, to, corner)
+                    start.plus(i64::from(self.layout.span_bytes()))
+                };
+                let is_inner = reach.0.le(end.0) & stride.cast::<u64>().lt(i32::MAX as u64 / queries as u64);
+                match is_rows {
+                    true => branch(
+                        is_inner,
+                        || self.copy_inner_rows(to, first, stride),
+                        || self.copy_rows(to, first, stride, corner),
+                    ),
+                    false => branch(
+                        is_inner,
+                        || self.copy_inner_span(to, start),
+                        || self.copy_span(to, first, stride, corner),
+                    ),
                 }
                 sync_warp();
                 done.count_copies();
@@ -188,7 +221,7 @@ impl TableTiles {
     }
 
     pub fn finish(&self) {
-        if let Source::Rows(_) = self.source {
+        if let Source::Rows(..) = self.source {
             await_copies();
         }
     }
@@ -197,7 +230,7 @@ impl TableTiles {
     pub fn shift(&self, corner: Corner) -> I32 {
         match &self.source {
             Source::Map(..) => var(0),
-            Source::Rows(elements) => within_chunk(self.first_row(elements, self.inside(corner)).0),
+            Source::Rows(elements, _) => within_chunk(self.first_entry(elements, self.inside(corner)).0),
         }
     }
 
@@ -218,7 +251,7 @@ impl TableTiles {
         let [own_query, own_key] = turned([Accumulator::row_in_warp(0), Accumulator::first_column()]);
         let (own_query, own_byte) = (first_query + own_query, (first_key + own_key) * layout.entry_bytes());
         let stride =
-            if let Source::Rows(elements) = &self.source { low_word(elements.stride(2).cast()) } else { var(0) };
+            if let Source::Rows(elements, _) = &self.source { low_word(elements.stride(2).cast()) } else { var(0) };
         let pairs = [None; 2].map(Cell::new);
         Box::new(move |row, index| {
             let offsets = [8 * row as i32, Accumulator::column_offset(index)];
@@ -288,57 +321,59 @@ impl TableTiles {
     }
 
     /// Each lane takes one chunk of every [`PERIOD`]th row at a time.
-    fn copy_rows(&self, elements: &Elements, tile: Shared, corner: Corner) {
-        let layout = self.layout;
-        let (chunks, stride) = (Divisor::constant(layout.pitch() / CHUNK_BYTES), elements.stride(2));
-        let (first, row_bytes, last_row) = self.extent(elements, corner);
-        let items = PERIOD * layout.pitch() / CHUNK_BYTES;
-        let carefully = || {
-            deal(var(items), |item| {
-                let (row, chunk) = chunks.divide(item);
-                let start = first.plus(row.min(last_row).widen() * stride);
-                let offset = chunk * CHUNK_BYTES - within_chunk(start.0);
-                let bytes = (row_bytes - offset).min(CHUNK_BYTES).max(0);
-                let mut from = start.plus(bytes.gt(0).select(offset, offset - chunk * CHUNK_BYTES).widen());
-                for further in (0..layout.queries as i32).step_by(PERIOD as usize) {
-                    let exists = (last_row - row).ge(further);
-                    if further > 0 {
-                        from = from.plus(exists.select(stride * i64::from(PERIOD), 0));
-                    }
-                    copy_chunk(
-                        tile.plus(item * CHUNK_BYTES).plus(further * layout.pitch()),
-                        from,
-                        exists.select(bytes, 0),
-                    );
+    fn copy_inner_rows(&self, tile: Shared, first: Global, stride: I64) {
+        let (layout, shift, stride) = (self.layout, within_chunk(first.0), low_word(stride.cast()));
+        let start = first.plus((var(0) - shift).widen());
+        deal_all(PERIOD * layout.pitch() / CHUNK_BYTES, |first| {
+            let item = lane() + first;
+            let (row, chunk) = Divisor::constant(layout.pitch() / CHUNK_BYTES).divide(item);
+            let offset = ((shift + row * stride) & -CHUNK_BYTES) + chunk * CHUNK_BYTES;
+            for further in (0..layout.queries as i32).step_by(PERIOD as usize) {
+                let from = start.plus(U64::join([(offset + stride * further).cast(), var(0)]).cast::<i64>());
+                copy_whole(
+                    CHUNK_BYTES as u32,
+                    tile.plus(item * CHUNK_BYTES).plus(further * layout.pitch()),
+                    from,
+                    None,
+                );
+            }
+        });
+    }
+
+    /// Likewise, but reads nothing past a row's end or the last row.
+    fn copy_rows(&self, tile: Shared, first: Global, stride: I64, corner: Corner) {
+        let (layout, (row_bytes, last_row)) = (self.layout, self.extent(corner));
+        deal(var(PERIOD * layout.pitch() / CHUNK_BYTES), |item| {
+            let (row, chunk) = Divisor::constant(layout.pitch() / CHUNK_BYTES).divide(item);
+            let start = first.plus(row.min(last_row).widen() * stride);
+            let offset = chunk * CHUNK_BYTES - within_chunk(start.0);
+            let bytes = (row_bytes - offset).min(CHUNK_BYTES).max(0);
+            let mut from = start.plus(bytes.gt(0).select(offset, offset - chunk * CHUNK_BYTES).widen());
+            for further in (0..layout.queries as i32).step_by(PERIOD as usize) {
+                let exists = (last_row - row).ge(further);
+                if further > 0 {
+                    from = from.plus(exists.select(stride * i64::from(PERIOD), 0));
                 }
-            })
-        };
-        let quickly = || {
-            let (shift, stride) = (within_chunk(first.0), low_word(stride.cast()));
-            let start = first.plus((var(0) - shift).widen());
-            deal(var(items), |item| {
-                let (row, chunk) = chunks.divide(item);
-                let offset = ((shift + row * stride) & -CHUNK_BYTES) + chunk * CHUNK_BYTES;
-                for further in (0..layout.queries as i32).step_by(PERIOD as usize) {
-                    let from = start.plus(U64::join([(offset + stride * further).cast(), var(0)]).cast::<i64>());
-                    copy_whole(
-                        CHUNK_BYTES as u32,
-                        tile.plus(item * CHUNK_BYTES).plus(further * layout.pitch()),
-                        from,
-                        None,
-                    );
-                }
-            });
-        };
-        // Whatever is read past a row's end then still lies inside the table.
-        let is_inner = last_row.ge(layout.queries as i32) & stride.ge(i64::from(layout.pitch()));
-        branch(is_inner & stride.lt(i64::from(i32::MAX) / i64::from(layout.queries)), quickly, carefully);
+                copy_chunk(tile.plus(item * CHUNK_BYTES).plus(further * layout.pitch()), from, exists.select(bytes, 0));
+            }
+        });
+    }
+
+    fn copy_inner_span(&self, tile: Shared, start: Global) {
+        deal_all(self.layout.span_bytes() as i32 / CHUNK_BYTES, |first| {
+            let [own, offset] = [lane() * CHUNK_BYTES, var(first * CHUNK_BYTES)];
+            copy_whole(
+                CHUNK_BYTES as u32,
+                tile.plus(own).plus(offset),
+                start.plus(own.widen()).plus(offset.widen()),
+                None,
+            );
+        });
     }
 
     /// Zeros follow the span as far as readers look.
-    fn copy_span(&self, elements: &Elements, tile: Shared, corner: Corner) {
-        let (layout, stride) = (self.layout, low_word(elements.stride(2).cast()));
-        let (first, row_bytes, last_row) = self.extent(elements, corner);
+    fn copy_span(&self, tile: Shared, first: Global, stride: I64, corner: Corner) {
+        let (layout, stride, (row_bytes, last_row)) = (self.layout, low_word(stride.cast()), self.extent(corner));
         let (shift, rows) = (within_chunk(first.0), layout.queries as i32 - 1);
         let (start, end) = (first.plus((var(0) - shift).widen()), shift + last_row.min(rows) * stride + row_bytes);
         deal(Divisor::constant(CHUNK_BYTES).divide_up(stride * rows + layout.pitch()), |chunk| {
@@ -348,16 +383,16 @@ impl TableTiles {
         });
     }
 
-    /// A tile's first entry, the bytes that each of its rows has in the table, and how many rows follow the first there.
-    fn extent(&self, elements: &Elements, corner: Corner) -> (Global, I32, I32) {
+    /// The bytes that each of a tile's rows has in the table, and how many rows follow the first there.
+    fn extent(&self, corner: Corner) -> (I32, I32) {
         let entry_bytes = self.layout.entry_bytes();
         let keys = (self.last[1] - corner.key + 1).min(self.layout.row_bytes as i32 / entry_bytes);
-        let first = self.first_row(elements, corner).plus(corner.key.widen() * i64::from(entry_bytes));
-        (first, keys * entry_bytes, self.last[0] - corner.query)
+        (keys * entry_bytes, self.last[0] - corner.query)
     }
 
-    fn first_row(&self, elements: &Elements, corner: Corner) -> Global {
-        elements.row(corner.sequence, corner.head, corner.query).start
+    fn first_entry(&self, elements: &Elements, corner: Corner) -> Global {
+        let row = elements.row(corner.sequence, corner.head, corner.query);
+        row.start.plus(corner.key.widen() * i64::from(self.layout.entry_bytes()))
     }
 
     fn inside(&self, corner: Corner) -> Corner {
@@ -374,6 +409,13 @@ impl TableTiles {
 /// meet again.
 fn deal(count: I32, body: impl FnOnce(I32)) {
     for_each(0, count, WARP as i32, |first| when((first + lane()).lt(count), || body(first + lane())));
+}
+
+/// Likewise, without a loop. `body` is given the first lane's item.
+fn deal_all(count: i32, body: impl Fn(i32)) {
+    for first in (0..count).step_by(WARP as usize) {
+        when(lane().lt(count - first), || body(first));
+    }
 }
 
 /// The value kept for `key`, which replaces any other.

@@ -122,7 +122,11 @@ impl Family {
             // An entry that is on its way holds a register, and its address may hold another.
             let loads = 2 * tiling.direct_entries(structure).min(tiling.block_keys as i32 / 2);
             let has_extra_work = structure.has_dropout || structure.has_lookups();
-            let extra = if has_extra_work && tiling.block_keys > 64 { 16 } else { 0 };
+            let extra = match tiling.block_keys {
+                65.. if has_extra_work => 16,
+                _ if structure.has_lookups() && structure.mask.is_some() => 8,
+                _ => 0,
+            };
             // A pair can do without what its producer takes for tables and maps.
             let lent = if tiling.consumers == 2 && tiling.has_busy_producer(structure) { 8 } else { 0 };
             tiling.fits(structure) && tiling.spare_registers(structure) + lent >= self.spare + loads + extra

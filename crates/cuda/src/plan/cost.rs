@@ -31,7 +31,7 @@ const EAGER_KEY: f64 = 2.2;
 const REDONE_KEY: f64 = 5.5;
 const REDONE_KEYS: f64 = 300.0;
 /// What a table adds for each key, by its route or without one; and what the one warp that loads it takes.
-const TABLE_KEY: [f64; 3] = [0.5, 2.0, 8.0];
+const TABLE_KEY: [f64; 3] = [0.5, 2.0, 12.0];
 const LOADED_ROWS_KEY: f64 = 10.0;
 /// What a tile costs the warps that schedule and load it, which shows where each unit is a tile.
 const CROWDED_TILE: f64 = 400.0;

@@ -172,7 +172,12 @@ impl Grid {
         };
         let workers = match tiling.split {
             Split::Never => {
-                let workers = most_tiles.min(places * tiling.residents as usize);
+                let mut workers = most_tiles.min(places * tiling.residents as usize);
+                // Each CTA then stays with one head, and keeps its tile of a bias that the sequences share.
+                let is_shared = problem.views.get(Operand::Bias).is_some_and(|bias| bias.strides[0] == 0);
+                if is_shared && tiling.residents > 2 && tiles_per_stream == 1 && problem.heads() <= workers / 8 {
+                    workers -= workers % problem.heads();
+                }
                 // Dealing more tiles evens out the end, but rereads keys from memory, which short streams cannot hide.
                 let spare_rounds = i32::from(tiles_per_stream >= 6);
                 if structure.has_known_tiles() {

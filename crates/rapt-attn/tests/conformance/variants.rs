@@ -74,7 +74,7 @@ pub fn bands_and_tables_in_every_tile_class(target: Target) {
         Case {
             bias: table(DType::BF16, shared, Contiguous),
             mask: table(DType::Bool, all, Contiguous),
-            ..base(49, 49)
+            ..Case::dense(36 * scale(target), 49, 49).widths(8, 8)
         },
         Case { bias: table(DType::F16, all, PaddedRows(3)), options: window(70, None), ..base(197, 197) },
         Case {
@@ -93,7 +93,7 @@ pub fn bands_and_tables_in_every_tile_class(target: Target) {
         Case { modifiers: masked(MaskMod::Document), ..Case::dense(1, 3, 2200).heads(4, 1).widths(8, 8) },
     ];
     let scaled = |case: Case| {
-        let factor = if case.modifiers.mask_mod.is_some() { mapped_heads(target) } else { 1 };
+        let factor = if case.modifiers.mask_mod.is_some() { scale(target) } else { 1 };
         Case { heads: factor * case.heads, kv_heads: factor * case.kv_heads, ..case }
     };
     target.each((0..).zip(cases).map(|(seed, case)| Case { seed, ..scaled(case) }), |trial| {
@@ -109,7 +109,7 @@ pub fn bands_and_tables_in_every_tile_class(target: Target) {
 pub fn shared_tables_of_any_layout(target: Target) {
     let shared = |dtype, arrangement| Some(Table { dtype, varies: [false, true, true, true], arrangement });
     let base = Case::dense(32, 2, 3).heads(64, 1).widths(8, 8);
-    let cases = [(DType::F64, ColumnMajor), (DType::F16, Contiguous)].map(|(dtype, arrangement)| Case {
+    let cases = [(DType::F64, ColumnMajor), (DType::F16, Sparse)].map(|(dtype, arrangement)| Case {
         bias: shared(dtype, arrangement),
         mask: shared(DType::Bool, arrangement),
         ..base.clone()
@@ -137,14 +137,14 @@ pub fn masks_skip_blocks_in_long_sequences(target: Target) {
     });
 }
 
-/// With fewer key heads, these tests' calls would be too brief to map their masks.
-fn mapped_heads(target: Target) -> usize {
+/// How many times larger a call must be to fill the target. A brief one does not map its masks.
+fn scale(target: Target) -> usize {
     if target == Target::Gpu { 32 } else { 1 }
 }
 
 /// Zero times NaN is NaN, so a block that was multiplied would show.
 pub fn hidden_blocks_are_skipped(target: Target) {
-    let heads = mapped_heads(target);
+    let heads = scale(target);
     let base = |queries| Case::dense(1, queries, 1024 + queries).heads(heads, heads).widths(32, 32).trained();
     let with = |options, queries| Case { options, ..base(queries) };
     let cases = [1, 100].into_iter().flat_map(|queries| {
