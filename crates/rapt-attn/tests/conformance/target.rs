@@ -79,6 +79,10 @@ impl Target {
     pub fn each(self, cases: impl IntoIterator<Item = Case>, test: impl Fn(&mut Trial) + Sync) {
         let only = setting("RAPT_ONLY");
         let cases: Vec<_> = cases.into_iter().filter(|case| only.is_none_or(|seed| seed == case.seed)).collect();
+        let (shard, shards) = (setting("RAPT_SHARD").unwrap_or(0) as usize, setting("RAPT_SHARDS").map(|n| n as usize));
+        let [first, end] = [shard, shard + 1].map(|index| index * cases.len() / shards.unwrap_or(1));
+        let (cases, threads) =
+            (&cases[first..end], shards.map_or_else(|| thread::available_parallelism().map_or(1, usize::from), |_| 1));
         let (next, failures) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
         let work = || {
             while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
@@ -91,7 +95,7 @@ impl Target {
             }
         };
         thread::scope(|scope| {
-            for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            for _ in 0..threads {
                 scope.spawn(work);
             }
         });
