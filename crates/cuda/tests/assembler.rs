@@ -5,6 +5,8 @@
 
 #[path = "assembler/architectures.rs"]
 mod architectures;
+#[path = "assembler/deep.rs"]
+mod deep;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -44,8 +46,11 @@ enum Form {
     Functions,
 }
 
-fn problem(pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
-    let dtype = if form == Form::Plain { DType::F16 } else { DType::BF16 };
+fn problem(pass: Pass, form: Form, widths: [usize; 2]) -> Problem {
+    problem_in(if form == Form::Plain { DType::F16 } else { DType::BF16 }, pass, form, widths)
+}
+
+fn problem_in(dtype: DType, pass: Pass, form: Form, [width, v_width]: [usize; 2]) -> Problem {
     let dropout = if form == Form::Dropout { 0.1 } else { 0.0 };
     let (batch_invariant, v_in_k) = (form == Form::Invariant, form == Form::Latent);
     let (window, softcap) = (((form == Form::Window).then_some(127), None), (form == Form::Functions).then_some(30.0));
