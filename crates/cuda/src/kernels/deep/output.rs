@@ -79,21 +79,21 @@ impl Output {
         let is_scaled = self.is_split || operand == Operand::DV;
         blend.finish([if is_scaled { self.gain } else { self.gain * cta.scores.scale }; 2]);
         blend.lone.iter().for_each(|lone| lone.mend(consumer, tile, blend, blend.peaks_are_exact(), [self.gain; 2]));
-        let dtype = cta.structure.working_dtype(operand);
+        let (gradient, dtype) = (&self.gradients[operand], cta.structure.working_dtype(operand));
+        if cta.structure.is_summed_in_memory(operand) {
+            return gradient.write_floats(&blend.values, rows, consumer.first_row(tile), blend.sum.columns.start, true);
+        }
+        let column = Accumulator::first_column() + blend.sum.columns.start as i32;
         for row in 0..2 {
             let token = consumer.row(tile, row);
             when(token.lt(rows.count), || {
-                let first = Accumulator::first_column() + blend.sum.columns.start as i32;
-                let first =
-                    self.gradients[operand].token(rows, token).start.plus((first * dtype.bytes() as i32).widen());
+                let first = gradient.token(rows, token).start.plus((column * dtype.bytes() as i32).widen());
                 for (offset, &pair) in (0..).step_by(8 * dtype.bytes()).zip(blend.values.row(row).as_chunks::<2>().0) {
                     let at = first.plus(offset);
-                    match dtype {
-                        _ if cta.structure.is_summed_in_memory(operand) => {
-                            [at, at.plus(4)].into_iter().zip(pair).for_each(|(at, value)| at.add_float(value))
-                        }
-                        DType::F32 => at.store_all(&pair),
-                        _ => at.store(U32::pack(cta.structure.half, pair)),
+                    if dtype == DType::F32 {
+                        at.store_all(&pair)
+                    } else {
+                        at.store(U32::pack(cta.structure.half, pair))
                     }
                 }
             });

@@ -81,6 +81,10 @@ fn split(Plan { problem, structure, .. }: &Plan) -> Option<(Kind, u32)> {
     (ctas > 0).then(|| (Kind::Split(splits.collect()), ctas as u32))
 }
 
+fn has_equal_tiles(structure: &Structure) -> bool {
+    structure.is_dense() && !structure.has_diagonal() && structure.maps.is_empty()
+}
+
 fn grid(problem: &Problem, structure: &Structure, sweep: &Sweep, device: &Properties) -> Grid {
     let most_tiles = match sweep.owner {
         Owner::Keys => backward::most_key_tiles(problem, (sweep.units * UNIT_ROWS as u32) as usize),
@@ -95,8 +99,7 @@ fn grid(problem: &Problem, structure: &Structure, sweep: &Sweep, device: &Proper
     let ctas = most_tiles.min(device.multiprocessors.into()) as u32;
     let interleaved_tiles = (1 + i32::from(problem.visibility.causal)) * ctas as i32;
     // Forward's CTAs take equal tiles in turn.
-    let are_equal = structure.is_dense() && !structure.has_diagonal() && structure.maps.is_empty();
-    let needs_counter = !are_equal && most_tiles > ctas.into();
+    let needs_counter = !has_equal_tiles(structure) && most_tiles > ctas.into();
     Grid { ctas, long_sequence: long_sequence(problem), interleaved_tiles, needs_counter, ..Grid::default() }
 }
 
