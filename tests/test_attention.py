@@ -135,3 +135,11 @@ def test_calls_that_differ_in_one_option_do_not_share_a_plan(device):
 def test_repeated_calls_give_the_same_bits(device):
     q, k, v = qkv(device=device)
     assert torch.equal(ra.attention(q, k, v, deterministic=True), ra.attention(q, k, v))
+
+
+@pytest.mark.parametrize("queries", [1, 37])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_cpu_averages_values_whose_sum_overflows(dtype, queries):
+    (q, k, v), options = qkv(queries=queries, keys=300, dtype=dtype), {"dropout": 0.25, "seed": 1}
+    v = v.sigmoid()
+    torch.testing.assert_close(ra.attention(q, k, v * 2.0**126, **options), ra.attention(q, k, v, **options) * 2.0**126)

@@ -18,6 +18,9 @@ use crate::softmax::{Normaliser, Softmax, Summary};
 use crate::tensor::{Dense, Element, InPlace, Matrix, Tensor, lists_shape};
 use crate::tile::{Blocking, Tile, blocks, pieces};
 
+/// What weights are multiplied by when their row's sums have overflowed. No sequence is long enough to undo it.
+const SHRINKING: f32 = 1.0 / (2 * Problem::MAX_AXIS) as f32;
+
 /// The forward pass of one call, for inputs of type `E`.
 pub(crate) struct Kernel<'a, I, E> {
     isa: I,
@@ -73,6 +76,7 @@ struct Work<'a, V> {
     dropper: Option<Dropper>,
     /// Which of the band's weights dropout keeps.
     kept: Grid<'a, V>,
+    shrinks: bool,
 }
 
 /// All that a tile needs: also its progress, and room to list a block's keys and values.
@@ -102,12 +106,13 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         }
     }
 
-    /// Attends to part `split` of `splits` of the keys that the tile sees.
+    /// Attends to part `split` of `splits` of the keys that the tile sees. If it `shrinks`, so do the sums.
     #[inline(never)]
     pub fn attend<'s>(
         &self,
         tile: &Tile,
         [split, splits]: [usize; 2],
+        shrinks: bool,
         scratch: &'s mut Scratch,
     ) -> Progress<'s, Vector<I>> {
         self.isa.enter(
@@ -115,6 +120,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             || {
                 let keys = tile.keys(0..tile.rows.len(), &(0..usize::MAX));
                 let (mut work, mut progress, mut lists) = self.allot(tile, self.block_keys.min(keys.len()), scratch);
+                work.shrinks = shrinks;
                 self.load_queries(tile, Operand::Q, &mut work.queries);
                 if self.problem.has(Operand::Qv) {
                     self.load_queries(tile, Operand::Qv, &mut work.latent[0]);
@@ -177,7 +183,13 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
                 dropper.decide(isa, position, seen.start, seen.len(), &mut work.kept[row]);
             }
         }
-        let kept = work.dropper.is_some().then_some(&work.kept);
+        if work.shrinks {
+            for factor in work.kept.vectors.iter_mut() {
+                let kept = if work.dropper.is_some() { *factor } else { isa.splat(1.0) };
+                *factor = isa.simd().mul_f32s(kept, isa.splat(SHRINKING));
+            }
+        }
+        let kept = (work.dropper.is_some() || work.shrinks).then_some(&work.kept);
         let carries = self.softmax.step(&mut progress.normalisers[band], &mut work.scores, vectors, kept);
 
         let (left, out) = (work.scores.below(0), progress.sums.below(top));
@@ -208,15 +220,42 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     /// Writes the results of a tile that has seen all its keys.
     #[inline(never)]
     pub fn finish(&self, tile: &Tile, progress: &Progress<Vector<I>>) {
+        let mut overflowed = Vec::new();
         self.isa.enter(
             #[inline(always)]
             || {
-                for (row, position) in tile.positions(0..tile.rows.len()).enumerate() {
-                    let sink = score::sink(self.tensors, position.head);
-                    self.store(tile.index(position), &progress.sums[row], &progress.normalisers[row], sink);
+                let (isa, zero) = (self.isa, Vector::<I>::zeroed());
+                for row in 0..tile.rows.len() {
+                    self.store_row(tile, row, progress, 1.0);
+                    // Zero times a sum is zero unless that is not finite.
+                    let mut probe = zero;
+                    for &sum in &progress.sums[row][..self.value_vectors()] {
+                        probe = isa.mul_add(sum, zero, probe);
+                    }
+                    if isa.simd().reduce_sum_f32s(probe) != 0.0 {
+                        overflowed.push(row);
+                    }
                 }
             },
         );
+        if !overflowed.is_empty() {
+            self.redo(tile, &overflowed);
+        }
+    }
+
+    /// A sum of values near the largest float can overflow where their mean does not.
+    #[cold]
+    fn redo(&self, tile: &Tile, rows: &[usize]) {
+        let mut scratch = Scratch::default();
+        let progress = self.attend(tile, [0, 1], true, &mut scratch);
+        self.isa.enter(|| rows.iter().for_each(|&row| self.store_row(tile, row, &progress, SHRINKING)));
+    }
+
+    #[inline(always)]
+    fn store_row(&self, tile: &Tile, row: usize, progress: &Progress<Vector<I>>, shrinking: f32) {
+        let position = tile.position(row);
+        let sink = score::sink(self.tensors, position.head);
+        self.store(tile.index(position), &progress.sums[row], shrinking, &progress.normalisers[row], sink);
     }
 
     /// Gives every head of these query slots, which lie in no sequence, output 0 and LSE −∞.
@@ -227,7 +266,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
             || {
                 for slot in slots {
                     for head in 0..self.problem.heads() {
-                        self.store([entry, head, slot], &[], &self.softmax.start(), None);
+                        self.store([entry, head, slot], &[], 1.0, &self.softmax.start(), None);
                     }
                 }
             },
@@ -235,12 +274,20 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
     }
 
     #[inline(always)]
-    fn store(&self, index: [usize; 3], sums: &[Vector<I>], normaliser: &Normaliser<Vector<I>>, sink: Option<f32>) {
+    fn store(
+        &self,
+        index: [usize; 3],
+        sums: &[Vector<I>],
+        shrinking: f32,
+        normaliser: &Normaliser<Vector<I>>,
+        sink: Option<f32>,
+    ) {
         let (isa, with_logs) = (self.isa, self.problem.has(Operand::Lse) || self.problem.has(Operand::Stats));
         let Summary { total, reference, log_sum, lse } = self.softmax.finish(normaliser, sink, with_logs);
         let sums = if total == 0.0 { &[] } else { sums };
-        let divisor =
-            isa.splat(self.problem.dropout.map_or(total, |dropout| (f64::from(total) / dropout.gain()) as f32));
+        let divisor = isa.splat(
+            self.problem.dropout.map_or(total, |dropout| (f64::from(total) / dropout.gain()) as f32) * shrinking,
+        );
         self.tensors[Operand::Out].store::<I, E>(
             isa,
             index,
@@ -281,7 +328,7 @@ impl<'a, I: Isa, E: Element> Kernel<'a, I, E> {
         sums.vectors.fill(Zeroable::zeroed());
         let dropper = Dropper::new(self.problem, self.tensors, tile);
         (
-            Work { queries, keys, latent, values, scores, registers, dropper, kept },
+            Work { queries, keys, latent, values, scores, registers, dropper, kept, shrinks: false },
             Progress { sums, normalisers },
             lists,
         )

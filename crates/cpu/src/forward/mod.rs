@@ -33,7 +33,7 @@ pub(crate) fn run<I: Isa, E: Element>(
 
     pool::for_each(schedule.workers, tasks, &|task, scratch| {
         let tile = schedule.tile(task / splits);
-        let progress = kernel.attend(&tile, [task % splits, splits], scratch);
+        let progress = kernel.attend(&tile, [task % splits, splits], false, scratch);
         match parts.get(task) {
             Some(part) => _ = part.set(progress.to_part()),
             None => kernel.finish(&tile, &progress),

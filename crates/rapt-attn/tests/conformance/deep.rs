@@ -119,8 +119,8 @@ pub fn float32_of_any_size(target: Target) {
         }
         trial.verify_training();
     });
-    // A sum of these values overflows, but their mean does not. The CPU sums before it divides.
-    target.each((target != Target::Cpu).then(|| Case { backward: None, ..single(70, 300) }), |trial| {
+    // A sum of these values overflows, but their mean does not.
+    target.each([Case { backward: None, ..single(70, 300) }], |trial| {
         trial.data.input(V).update(|_, x| 3e38 + 1e37 * x);
         trial.verify();
     });
