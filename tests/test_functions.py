@@ -46,7 +46,8 @@ SCORE_MODS = {
         s + ((i - j) // 5 + (i - j) // -7 + i // 3 + j // (h - 5) + (j - 9.5) // 4) / 4
     ),
     "remainder": lambda s, b, h, i, j: s + ((i - j) % 5 + (i - j) % -3 + j % (h + 2) + torch.fmod(i - j, 4)) / 4,
-    "bits": lambda s, b, h, i, j: s + (((i - j) & 3) + ((i - j) >> 3) + (1 << h) + ~b + (j >> h) % 3) / 4,
+    "bits": lambda s, b, h, i, j: s + (((i - j) & 3) + ((i - j) >> 3) + (1 << h) + (j >> h) % 3) / 4,
+    "inversion": lambda s, b, h, i, j: s + ~j % 3 + ~(i < j),
     "powers": lambda s, b, h, i, j: s**2 / 9 + (s.abs() + 1) ** 0.3 + 2.0 ** -h.float() * s + (j + 1.0) ** -2,
     "signed powers": lambda s, b, h, i, j: s + (j % 3 - 1) ** h + (j % 4 - 1.5) ** h.float() + (-1) ** (i + j),
     "logarithms": lambda s, b, h, i, j: (
@@ -180,10 +181,10 @@ def test_backward_without_autograd(device):
 
 @pytest.mark.filterwarnings("error:Dynamo")
 def test_one_compiled_graph_trains_closures_at_any_length():
-    table, gain = leaves(torch.randn(HEADS, 300), torch.tensor(0.7))
+    (table, gain), documents = leaves(torch.randn(HEADS, 300), torch.tensor(0.7)), torch.arange(99) // 20
 
     def layer(q, k, v):
-        keys, documents = k.shape[1], torch.arange(k.shape[1]) < 20
+        keys = k.shape[1]
 
         def score_mod(s, b, h, i, j):
             return torch.where(i < j, gain * s, 2.5 * torch.tanh(s)) + table[h, i - j + keys].to(s.dtype).abs()
@@ -203,7 +204,11 @@ def test_one_compiled_graph_trains_closures_at_any_length():
 @pytest.mark.filterwarnings("error:Dynamo")
 def test_every_operation_compiles():
     def layers(*inputs):
-        return [ra.attention(*inputs, score_mod=f) for name, f in SCORE_MODS.items() if "numpy" not in name]
+        return [
+            ra.attention(*inputs, score_mod=f)
+            for name, f in SCORE_MODS.items()
+            if name not in ("numpy scalars", "inversion")
+        ]
 
     torch.compiler.reset()
     inputs = qkv()

@@ -113,7 +113,8 @@ def translate(call: Call, adapter: Any, is_planned: bool = False) -> Any:
     score_mod, mask_mod = call.pop("score_mod", None), call.pop("mask_mod", None)
     if score_mod is None and mask_mod is None:
         return None
-    if isinstance(mask_mod, BlockMask):
+    # Old versions of torch.compile cannot tell a closure's type.
+    if not callable(mask_mod) and isinstance(mask_mod, BlockMask):
         trace = mask_mod._resume(call, adapter, is_planned)
     else:
         trace = adapter.Trace(call["q"].device)

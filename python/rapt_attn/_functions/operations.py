@@ -184,7 +184,7 @@ _BY_NAMES: dict[str, Operation] = {
     "logical_and": lambda x, other: convert(x, TRUTH) & _truth(x, other),
     "logical_or": lambda x, other: convert(x, TRUTH) | _truth(x, other),
     "logical_xor": lambda x, other: convert(x, TRUTH) ^ _truth(x, other),
-    "logical_not": lambda x: ~convert(x, TRUTH),
+    "logical_not": lambda x: _not(convert(x, TRUTH)),
     "__lt__ lt less": lt,
     "__le__ le less_equal": le,
     "__gt__ gt greater": _reflected(lt),

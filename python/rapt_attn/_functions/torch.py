@@ -30,7 +30,7 @@ class _Indexing(TorchFunctionMode):
     """`torch.compile` does not look for `__torch_function__` inside a tuple of indices."""
 
     def __torch_function__(self, function: Any, _: Any, operands: tuple[Any, ...] = (), options: Any = None) -> Any:
-        return _indexed(*operands) if function == Tensor.__getitem__ else function(*operands, **(options or {}))
+        return _indexed(*operands) if function.__name__ == "__getitem__" else function(*operands, **(options or {}))
 
 
 def _indexed(tensor: Tensor, index: Any) -> Any:

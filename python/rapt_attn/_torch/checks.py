@@ -13,8 +13,6 @@ from .._arguments import SETTINGS, Call, tensors_of
 
 # Recent torch is removing TorchScript.
 _is_jit_tracing = getattr(torch._C, "_is_tracing", bool)
-any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
-"""It passes over arguments that are not tensors."""
 
 TRACERS = [(_len_torch_dispatch_stack, 0), (_are_functorch_transforms_active, False), (_is_jit_tracing, False)]
 """What `is_traced` asks outside `torch.compile`, and the answers while nothing is watching."""
@@ -27,10 +25,16 @@ def is_traced() -> bool:
     return any([ask() for ask, _ in TRACERS])
 
 
+def _any_requires_grad(*arguments: object) -> bool:
+    return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in arguments)
+
+
+# Torch's own is quicker, but old torch lacks it, and torch.compile cannot follow it.
+any_requires_grad: Callable[..., bool] = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+
+
 def needs_gradient(arguments: Iterable[object]) -> bool:
-    if not is_dynamo_compiling():
-        return is_grad_enabled() and any_requires_grad(*arguments)
-    return is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in arguments)
+    return is_grad_enabled() and (_any_requires_grad if is_dynamo_compiling() else any_requires_grad)(*arguments)
 
 
 def refuse_gradient(what: str, tensors: Iterable[object]) -> None:
