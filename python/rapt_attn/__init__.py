@@ -5,6 +5,7 @@ from ._backward import Gradients, backward
 from ._block_mask import BlockMask, block_mask
 from ._native import __version__
 from ._plan import Plan, plan
+from ._sdpa import replace_sdpa, scaled_dot_product_attention
 from ._serving import append, merge
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "plan",
     "register_torch_operators",
     "register_transformers",
+    "replace_sdpa",
+    "scaled_dot_product_attention",
 ]
 
 

@@ -1,0 +1,1 @@
+"""Other attention libraries' interfaces, translated to Rapt's."""

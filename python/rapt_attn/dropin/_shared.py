@@ -1,0 +1,53 @@
+"""Conventions that several peers have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Options = dict[str, Any]
+"""Keywords of `rapt_attn.attention`."""
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+WIDEST = 512
+"""The widest heads that every device takes in both passes."""
+
+
+def is_supported(tensor: Tensor) -> bool:
+    return tensor.dtype in DTYPES and (tensor.is_cuda or tensor.is_cpu) and not tensor.is_nested
+
+
+def refuse(reason: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise NotImplementedError(f"{name} must be left at its default: Rapt does not support {reason}")
+
+
+def scoring(scale: float | None, causal: bool, window: Sequence[int] | None, softcap: float | None = None) -> Options:
+    """FlashAttention's conventions: a negative side of the window is no limit, and a cap of 0 is none.
+
+    Options at their defaults are left out, which costs a call less.
+    """
+    options: Options = {} if scale is None else {"scale": scale}
+    if window is not None:
+        if len(window) != 2:
+            raise ValueError(f"window_size is {window}, but must be a pair (left, right)")
+        left, right = window
+        causal = causal or right == 0
+        if left >= 0 or (right >= 0 and not causal):
+            options["window"] = (left if left >= 0 else None, right if right >= 0 and not causal else None)
+    if causal:
+        options["causal"] = True
+    if softcap:
+        options["softcap"] = softcap
+    return options
+
+
+def packed_keys(cu_seqlens_k: Tensor | None, seqused_k: Tensor | None, page_table: Tensor | None) -> Options:
+    """With pages, the peers' boundaries only give lengths."""
+    if page_table is None:
+        return {"cu_seqlens_k": cu_seqlens_k, "seqused_k": seqused_k}
+    if seqused_k is None and cu_seqlens_k is not None:
+        seqused_k = cu_seqlens_k.diff()
+    return {"page_table": page_table, "seqused_k": seqused_k}
