@@ -21,7 +21,7 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> "Tensor":
+) -> Any:
     """`torch.nn.functional.scaled_dot_product_attention`, on `[..., H, S, D]` tensors with two axes or more.
 
     Args:
@@ -50,17 +50,13 @@ def scaled_dot_product_attention(
         found = ", ".join(type(tensor).__name__ for tensor in (query, key, value, attn_mask))
         raise TypeError(f"query, key, value and any attn_mask must be torch tensors, not {found}") from None
 
-    out: Tensor
-    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]) or not (
-        q[1] == k[1] or enable_gqa
-    ):
-        out = _broadcast(query, key, value, enable_gqa, options)
-    elif strides[1] < strides[2]:
+    is_batched = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
+    if not (is_batched and (q[1] == k[1] or enable_gqa)):
+        return _broadcast(query, key, value, enable_gqa, options)
+    if strides[1] < strides[2]:
         # As in torch, the result is laid out like the queries, so that callers can join its heads with a view.
-        out = attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **options).transpose(1, 2)
-    else:
-        out = attention(query, key, value, layout="bhsd", **options)
-    return out
+        return attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **options).transpose(1, 2)
+    return attention(query, key, value, layout="bhsd", **options)
 
 
 def replace_sdpa() -> "Switch":

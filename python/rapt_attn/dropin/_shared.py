@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import append
+
 Options = dict[str, Any]
 """Keywords of `rapt_attn.attention`."""
 
@@ -51,3 +53,27 @@ def packed_keys(cu_seqlens_k: Tensor | None, seqused_k: Tensor | None, page_tabl
     if seqused_k is None and cu_seqlens_k is not None:
         seqused_k = cu_seqlens_k.diff()
     return {"page_table": page_table, "seqused_k": seqused_k}
+
+
+def skipping(lengths: Options, leftpad: Tensor | None) -> Options:
+    """The peers' lengths count the slots that are skipped, and Rapt's do not."""
+    if leftpad is None:
+        return lengths
+    used = lengths.get("seqused_k")
+    return lengths | {"k_start": leftpad, "seqused_k": None if used is None else used - leftpad}
+
+
+def places(boundaries: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each packed token's sequence, and its place there. Tokens past the end join the last sequence."""
+    token = torch.arange(tokens, device=boundaries.device)
+    sequence = torch.searchsorted(boundaries[1:-1].contiguous(), token, right=True)
+    return sequence, token - boundaries[sequence]
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, pairing: Any = "halves") -> Tensor:
+    """Applies a rotary embedding to `[B, S, H, D]` or `[tokens, H, D]`, by appending it to a new cache."""
+    cache = x.new_empty(x.shape if x.ndim == 4 else (1, *x.shape))
+    if x.numel():
+        slots = torch.arange(positions.numel(), device=x.device).view(positions.shape)
+        append(cache, None, x, None, slots=slots, cos=cos, sin=sin, positions=positions, pairing=pairing)
+    return cache.view(x.shape)

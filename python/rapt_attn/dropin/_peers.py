@@ -1,0 +1,17 @@
+"""The libraries that have a drop-in."""
+
+from typing import NamedTuple
+
+
+class Peer(NamedTuple):
+    distribution: str
+    version: str
+    """The release whose interface the drop-in has."""
+
+
+PEERS = {
+    "flash_attn": Peer("flash-attn", "2.8.4"),
+    "flash_attn_interface": Peer("flash-attn-3", "3.0.0"),
+    "vllm_flash_attn": Peer("vllm-flash-attn", "2.7.2.post1"),
+}
+"""By import name, which is also that of the drop-in's module."""
