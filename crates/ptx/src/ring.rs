@@ -10,6 +10,8 @@ pub struct Ring {
     empty: Barrier,
     slots: i32,
     slot_bytes: i32,
+    /// How far apart its slots lie among those of the ring that it is part of.
+    pitch: i32,
 }
 
 impl Ring {
@@ -37,7 +39,7 @@ impl Ring {
     fn reserve(shared: &mut SharedMemory, count: u32, slots: u32, slot_bytes: u32, arrivals: [u32; 2]) -> Self {
         let [full, empty] = arrivals.map(|each| shared.barriers(&vec![each; (count * slots) as usize]));
         let data = shared.reserve(count * slots * slot_bytes);
-        Self { data, full, empty, slots: slots as i32, slot_bytes: slot_bytes as i32 }
+        Self { data, full, empty, slots: slots as i32, slot_bytes: slot_bytes as i32, pitch: 1 }
     }
 
     /// Where the first slot starts.
@@ -50,6 +52,14 @@ impl Ring {
         let slot = index * self.slots;
         let data = self.data.plus(slot * self.slot_bytes);
         Self { data, full: self.full.nth(slot), empty: self.empty.nth(slot), ..self }
+    }
+
+    /// The even or the odd slots, for one of two parties that take turns at the same end.
+    pub fn every_other(self, parity: I32) -> Self {
+        assert_eq!(self.slots % 2, 0);
+        let (data, full, empty) =
+            (self.data.plus(parity * self.slot_bytes), self.full.nth(parity), self.empty.nth(parity));
+        Self { data, full, empty, slots: self.slots / 2, pitch: 2, ..self }
     }
 
     /// A reading end of all the one-slot rings made by [`Ring::several`]. Make it once, outside all loops.
@@ -85,6 +95,7 @@ impl Cursor {
     /// Waits on the current slot's entry of `ready` and moves on. Returns its index, its data and its entry of `done`.
     fn next(&self, ready: Barrier, done: Barrier) -> (I32, Shared, Barrier) {
         let (slot, parity) = self.advance();
+        let slot = if self.ring.pitch > 1 { slot * self.ring.pitch } else { slot };
         ready.nth(slot).wait(parity);
         (slot, self.ring.data.plus(slot * self.ring.slot_bytes), done.nth(slot))
     }

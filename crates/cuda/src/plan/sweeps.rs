@@ -47,7 +47,15 @@ pub fn solo(structure: &Structure, manner: Manner) -> Option<Sweep> {
     // Along a band some tiles are computed twice, which tables' gradients would count.
     let suits = if structure.has_first_key() { sweep.dq && !sweep.dbias } else { sweep.has_assistant };
     let can_summarise = sweep.stages > 1 && structure.can_stage_out() && !structure.has(Operand::DSinks);
-    (suits && can_summarise && structure.is_dense()).then_some(sweep)
+    (suits && can_summarise && structure.is_dense()).then(|| in_turns(structure, sweep, manner).unwrap_or(sweep))
+}
+
+/// The same solo sweep with the consumers taking turns, if one would otherwise be idle. Each has half of every ring.
+fn in_turns(structure: &Structure, sweep: Sweep, manner: Manner) -> Option<Sweep> {
+    let can_turn = manner.has_single_steps && manner.has_few_keys && !manner.orders_bias && sweep.has_assistant;
+    let with_slots =
+        |slots| Sweep { takes_turns: true, stages: slots, key_slots: slots, ds_slots: 2, table_slots: slots, ..sweep };
+    [4, 2].map(with_slots).into_iter().find(|sweep| can_turn && sweep.fits(structure))
 }
 
 /// Which of dQ, dK, dV and the bias's gradient each sweep computes.
@@ -108,6 +116,7 @@ fn fit(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], manner: Manner, is
                 dv,
                 dbias,
                 is_solo,
+                takes_turns: false,
                 has_runs: is_solo || dbias && manner.orders_bias,
                 mirrors_bias,
                 carries_bias,

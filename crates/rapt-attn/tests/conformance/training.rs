@@ -41,6 +41,9 @@ pub fn short_sequences_take_one_launch(target: Target) {
         dense(200, 130, 16).causal(),
         Case { options: top_left, ..dense(70, 300, 40) },
         Case { amplitude: 12.0, ..dense(64, 64, 32) },
+        Case { bias: Some(Table::full(DType::BF16)), ..dense(49, 56, 64) },
+        dense(30, 17, 96).dropout(0.1),
+        dense(70, 50, 16),
     ];
     target.each(cases, |trial| {
         trial.verify_training();

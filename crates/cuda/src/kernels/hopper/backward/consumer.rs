@@ -4,7 +4,8 @@ use rapt_ptx::*;
 
 use super::Cta;
 use super::dq::Dq;
-use super::record::{Field, Flag};
+use super::outbox::Packer;
+use super::record::{Field, Flag, KeyTile};
 use super::scoring::Scoring;
 use super::solo::Summaries;
 use super::step::{Consumer, Progress, QUERIES};
@@ -17,74 +18,34 @@ const NARROW_QUERIES: u32 = 32;
 impl Cta<'_> {
     /// The whole job of the `warp`th computing warp.
     pub(super) fn consume(&self, warp: I32) {
-        let ((group, row), sweep, shapes) = (seat(warp), self.sweep, self.shapes);
+        let ((group, row), sweep) = (seat(warp), self.sweep);
         await_earlier_grids();
+        let (own, half) = (|ring| sweep.own_slots(ring, group), if sweep.takes_turns { var(0) } else { group });
         let consumer = Consumer {
             cta: self,
-            units: self.q.ring.receiver(),
-            tables: self.tables.readers(),
-            ready: self.solo.as_ref().map(|solo| solo.ready.receiver()),
-            writer: self.solo.as_ref().filter(|_| sweep.summariser().is_some()).map(|solo| solo.writer(self, row)),
-            ds: self.ds.map(|ring| (ring.sender(), ring.receiver())),
+            keys: own(self.k.ring).receiver(),
+            values: self.v.as_ref().map(|v| own(v.ring).receiver()),
+            units: own(self.q.ring).receiver(),
+            tables: self.tables.readers(sweep, group),
+            ready: self.solo.as_ref().map(|solo| own(solo.ready).receiver()),
+            writer: self
+                .solo
+                .as_ref()
+                .filter(|_| sweep.summariser().is_some())
+                .map(|solo| solo.writer(self, group, row)),
+            ds: self.ds.map(|ring| (own(ring).sender(), ring.receiver())),
             dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),
             carried: sweep.carries_bias.then(|| Accumulator::zeros(QUERIES)),
-            group,
-            warp_row: group * UNIT_ROWS + row,
+            half,
+            warp_row: half * UNIT_ROWS + row,
         };
         let packer = self.outbox.packer(self.outbox.staging.unwrap_or(self.outbox.ring), group, row);
-        let (keys, values) = (self.k.ring.receiver(), self.v.as_ref().map(|v| v.ring.receiver()));
 
         self.scheduler.each_tile(|tile| {
-            let dk = sweep.dk.then(|| Accumulator::zeros(shapes.k.columns));
-            let dv = sweep.dv.then(|| Accumulator::zeros(shapes.v.columns));
-            let plain_steps = tile.plain_steps(group);
-            let plain_steps = plain_steps.start.uniform()..plain_steps.end.uniform();
-            consumer.writer.iter().for_each(|writer| writer.start_tile(tile));
-            let (k, mut v) = (keys.wait(), values.as_ref().map(Receiver::wait));
-            let dq = Dq { cta: self, tile, k: shapes.k.at(k.data()), packer: &packer };
-            let held_k = sweep.holds[0].then(|| dq.k.read(consumer.warp_row));
-            let held_v = v.take_if(|_| sweep.holds[1]).map(|slot| {
-                let held = shapes.v.at(slot.data()).read(consumer.warp_row);
-                sync_warp();
-                slot.release();
-                held
-            });
-            let own_rows = |tile| Lhs::Shared(SharedTile::rows_from(tile, group * UNIT_ROWS));
-            let mut progress = Progress {
-                tile,
-                plain_steps,
-                solo: sweep.is_solo.then(|| Summaries::of(tile)),
-                dropout: consumer
-                    .dropout
-                    .map(|dropout| dropout.of_head(tile.sequence(), tile.get(Field::KvHead) * self.scheduler.group())),
-                k: held_k.as_ref().map_or_else(|| own_rows(dq.k), Lhs::Registers),
-                v: held_v.as_ref().map(Lhs::Registers).or(v.as_ref().map(|v| own_rows(shapes.v.at(v.data())))),
-                dk: dk.clone(),
-                dv: dv.clone(),
-            };
-            let own_end = consumer.take_own_steps(&mut progress, &dq);
-            sync_warp();
-            // This never runs. If only products read held operands, assemblers up to CUDA 13.0 may write over them.
-            rarely(own_end.lt(0), || {
-                let vectors = held_k.iter().chain(&held_v).flat_map(|held| held.pairs().chunks(4));
-                vectors.zip((0..).step_by(16)).for_each(|(vector, offset)| k.data().plus(offset).store_all(vector));
-            });
-            let solo = progress.solo;
-            v.into_iter().for_each(Filled::release);
-
-            let steps = tile.steps().uniform();
-            for_each(own_end, steps + consumer.lag(), 1, |index| {
-                when(index.lt(steps), || consumer.sit_out_step(tile, solo, index));
-                consumer.finish_step(&dq, index);
-            });
-            k.release();
-            consumer.writer.iter().for_each(|writer| writer.end_tile(tile));
-
-            let scaled = [(dk, Some(self.scores.scale * self.gain)), (dv, self.dropout.as_ref().map(|_| self.gain))];
-            let gradients = scaled.into_iter().filter_map(|(sums, factor)| {
-                sums.inspect(|sums| factor.into_iter().for_each(|factor| sums.scale_rows([factor; 2])))
-            });
-            packer.pack_keys(gradients, tile, tile.first_key() + consumer.warp_row);
+            match sweep.takes_turns {
+                true => when(tile.is_taken_by(group).any_in_warp(), || consumer.take_tile(tile, &packer)),
+                false => consumer.take_tile(tile, &packer),
+            }
             if let Some(carried) = &consumer.carried {
                 rarely(tile.is(Flag::EndsRun).any_in_warp(), || {
                     Scoring { consumer: &consumer, tile, index: var(0) }.add_to_bias(carried);
@@ -96,15 +57,69 @@ impl Cta<'_> {
 }
 
 impl Consumer<'_> {
+    fn take_tile(&self, tile: KeyTile, packer: &Packer) {
+        let (cta, sweep, shapes) = (self.cta, self.cta.sweep, self.cta.shapes);
+        let dk = sweep.dk.then(|| Accumulator::zeros(shapes.k.columns));
+        let dv = sweep.dv.then(|| Accumulator::zeros(shapes.v.columns));
+        let plain_steps = tile.plain_steps(self.half);
+        let plain_steps = plain_steps.start.uniform()..plain_steps.end.uniform();
+        self.writer.iter().for_each(|writer| writer.start_tile(tile));
+        let (k, mut v) = (self.keys.wait(), self.values.as_ref().map(Receiver::wait));
+        let dq = Dq { cta, tile, k: shapes.k.at(k.data()), packer };
+        let held_k = sweep.holds[0].then(|| dq.k.read(self.warp_row));
+        let held_v = v.take_if(|_| sweep.holds[1]).map(|slot| {
+            let held = shapes.v.at(slot.data()).read(self.warp_row);
+            sync_warp();
+            slot.release();
+            held
+        });
+        let own_rows = |tile| Lhs::Shared(SharedTile::rows_from(tile, self.half * UNIT_ROWS));
+        let mut progress = Progress {
+            tile,
+            plain_steps,
+            solo: sweep.is_solo.then(|| Summaries::of(tile)),
+            dropout: self
+                .dropout
+                .map(|dropout| dropout.of_head(tile.sequence(), tile.get(Field::KvHead) * cta.scheduler.group())),
+            k: held_k.as_ref().map_or_else(|| own_rows(dq.k), Lhs::Registers),
+            v: held_v.as_ref().map(Lhs::Registers).or(v.as_ref().map(|v| own_rows(shapes.v.at(v.data())))),
+            dk: dk.clone(),
+            dv: dv.clone(),
+        };
+        let own_end = self.take_own_steps(&mut progress, &dq);
+        sync_warp();
+        // This never runs. If only products read held operands, assemblers up to CUDA 13.0 may write over them.
+        rarely(own_end.lt(0), || {
+            let vectors = held_k.iter().chain(&held_v).flat_map(|held| held.pairs().chunks(4));
+            vectors.zip((0..).step_by(16)).for_each(|(vector, offset)| k.data().plus(offset).store_all(vector));
+        });
+        let solo = progress.solo;
+        v.into_iter().for_each(Filled::release);
+
+        let steps = tile.steps().uniform();
+        for_each(own_end, steps + self.lag(), 1, |index| {
+            when(index.lt(steps), || self.sit_out_step(tile, solo, index));
+            self.finish_step(&dq, index);
+        });
+        k.release();
+        self.writer.iter().for_each(|writer| writer.end_tile(tile));
+
+        let scaled = [(dk, Some(cta.scores.scale * cta.gain)), (dv, cta.dropout.as_ref().map(|_| cta.gain))];
+        let gradients = scaled.into_iter().filter_map(|(sums, factor)| {
+            sums.inspect(|sums| factor.into_iter().for_each(|factor| sums.scale_rows([factor; 2])))
+        });
+        packer.pack_keys(gradients, tile, tile.first_key() + self.warp_row);
+    }
+
     /// Goes through the steps up to the last that may see the warpgroup's keys, and returns their number.
     fn take_own_steps(&self, progress: &mut Progress, dq: &Dq) -> I32 {
         let (scheduler, tile) = (&self.cta.scheduler, progress.tile);
-        let own = tile.own_steps(self.group);
+        let own = tile.own_steps(self.half);
         let end = if scheduler.itinerary.is_some() { tile.steps() } else { own.end }.uniform();
         if scheduler.itinerary.is_some() || scheduler.sight.has_first_key() {
             let (index, start) = (var(0), own.start.uniform());
             let is_own =
-                || tile.stop(index).map_or_else(|| index.ge(start), |stop| stop.is_seen_by(self.group).any_in_warp());
+                || tile.stop(index).map_or_else(|| index.ge(start), |stop| stop.is_seen_by(self.half).any_in_warp());
             // A product that lies in only one side of a branch would be serialised.
             repeat(|exit| {
                 repeat(|exit| {
@@ -148,7 +163,7 @@ impl Consumer<'_> {
     fn finish_step(&self, dq: &Dq, index: I32) {
         let Some((_, receiver)) = self.ds.as_ref().filter(|_| !self.cta.sweep.has_assistant) else { return };
         let index = index - self.lag();
-        let compute = |chunks: &[_]| dq.compute(index, receiver.wait(), chunks, |_| self.group);
-        when(index.ge(0), || self.cta.outbox.with_chunks(self.group, dq.tile.turn(index), compute, || receiver.skip()));
+        let compute = |chunks: &[_]| dq.compute(index, receiver.wait(), chunks, |_| self.half);
+        when(index.ge(0), || self.cta.outbox.with_chunks(self.half, dq.tile.turn(index), compute, || receiver.skip()));
     }
 }

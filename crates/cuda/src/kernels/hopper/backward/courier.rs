@@ -60,22 +60,24 @@ impl Cta<'_> {
                     when(tile.is(Flag::EndsStretch), await_stores);
                 }
             }
-            for panels in self.outbox.key_parcels() {
-                let store =
-                    |slot| self.outbox.store(slot, &panels, tile.stored_rows(), tile.first_key() + outbox * UNIT_ROWS);
-                match &staging {
-                    Some((sender, slot)) => {
-                        courier.settle();
-                        dispatch(sender, store, || {});
-                        slot.full.arrive();
-                    }
-                    None => {
-                        courier.slot.full.arrive();
-                        courier.settle();
-                        dispatch(&courier.sender, store, || {});
+            when(tile.is_taken_by(outbox), || {
+                let first_key = tile.first_key() + outbox * if self.sweep.takes_turns { 0 } else { UNIT_ROWS };
+                for panels in self.outbox.key_parcels() {
+                    let store = |slot| self.outbox.store(slot, &panels, tile.stored_rows(), first_key);
+                    match &staging {
+                        Some((sender, slot)) => {
+                            courier.settle();
+                            dispatch(sender, store, || {});
+                            slot.full.arrive();
+                        }
+                        None => {
+                            courier.slot.full.arrive();
+                            courier.settle();
+                            dispatch(&courier.sender, store, || {});
+                        }
                     }
                 }
-            }
+            });
             courier.settle();
         });
     }

@@ -21,8 +21,11 @@ impl Cta<'_> {
     pub(super) fn assist(&self, warp: I32) {
         let (keys, ds) = (self.k.ring.receiver(), self.ds.expect("an assistant has dQ to do").receiver());
         let packer = self.outbox.packer(self.outbox.ring, var(Sweep::CONSUMERS as i32), warp * 16);
-        let writer =
-            self.solo.as_ref().filter(|_| self.sweep.summariser().is_none()).map(|solo| solo.writer(self, warp * 16));
+        let writer = self
+            .solo
+            .as_ref()
+            .filter(|_| self.sweep.summariser().is_none())
+            .map(|solo| solo.writer(self, packer.group, warp * 16));
         await_earlier_grids();
         self.scheduler.each_tile(|tile| {
             writer.iter().for_each(|writer| writer.start_tile(tile));

@@ -99,7 +99,7 @@ impl<'a> Cta<'a> {
         sweep: Sweep,
         index: usize,
     ) -> Self {
-        let (shapes, warps) = (sweep.shapes(structure), Sweep::CONSUMERS * WARPS_PER_GROUP);
+        let (shapes, warps) = (sweep.shapes(structure), sweep.sharers() * WARPS_PER_GROUP);
         let all_warps = warps + WARPS_PER_GROUP * u32::from(sweep.has_assistant);
         let outboxes_each = if sweep.chunks(structure).len() == 1 { 1 } else { Sweep::CONSUMERS };
         let ds_readers = WARPS_PER_GROUP * if sweep.has_assistant { 1 } else { outboxes_each }
@@ -110,7 +110,7 @@ impl<'a> Cta<'a> {
         };
         Self {
             k: feed(Operand::K, shapes.k, sweep.key_slots, shapes.k.bytes()),
-            v: sweep.needs_ds().then(|| feed(Operand::V, shapes.v, 1, shapes.v.bytes())),
+            v: sweep.needs_ds().then(|| feed(Operand::V, shapes.v, sweep.value_slots(), shapes.v.bytes())),
             q: feed(Operand::Q, shapes.q, sweep.stages, shapes.q.bytes() + shapes.dout.bytes()),
             dout: Tiles::declare(parameters, Operand::DOut, shapes.dout),
             summaries: shared.reserve(sweep.summary_bytes()),
@@ -127,7 +127,7 @@ impl<'a> Cta<'a> {
                 structure,
                 sweep,
                 index,
-                all_warps + 1 + Sweep::CONSUMERS,
+                all_warps - warps + Sweep::CONSUMERS * WARPS_PER_GROUP + 1 + Sweep::CONSUMERS,
             ),
             scores: Scores::declare(parameters, structure),
             tables: Tables::declare(parameters, shared, structure, sweep),

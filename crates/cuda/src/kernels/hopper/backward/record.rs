@@ -154,7 +154,14 @@ impl KeyTile<'_> {
 
     /// A number for the `index`th step's unit. In a solo sweep it is the same in all tiles that visit the unit.
     pub fn turn(self, index: I32) -> I32 {
-        if self.scheduler.sum_mask.is_some() { self.get(Field::Origin) + index } else { index }
+        let is_numbered = self.scheduler.sum_mask.is_some() || self.scheduler.takes_turns;
+        if is_numbered { self.get(Field::Origin) + index } else { index }
+    }
+
+    /// Whether the `group`th consumer has a share in the tile.
+    pub fn is_taken_by(self, group: I32) -> Pred {
+        // The first tile's origin is −1.
+        if self.scheduler.takes_turns { ((self.get(Field::Origin) ^ group) & 1).eq(1) } else { var(true) }
     }
 
     /// The place in the ledger of the `index`th step's unit. A solo CTA keeps to the same few, which stay in the cache.

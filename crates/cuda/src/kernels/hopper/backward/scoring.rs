@@ -43,13 +43,13 @@ impl<'a> Scoring<'a> {
 
     /// Position hides nothing in the `plain` steps.
     pub fn hiding(self, plain: &Range<I32>) -> Hiding {
-        let (Self { tile, index, .. }, Consumer { cta, group, .. }) = (self, self.consumer);
+        let (Self { tile, index, .. }, Consumer { cta, half, .. }) = (self, self.consumer);
         let Some(stop) = tile.stop(index) else {
             let is_late = index.ge(plain.end);
             let is_boundary = if self.has_two_edges() { is_late | index.lt(plain.start) } else { is_late };
             return Hiding { is_masked: None, is_boundary, stencil: None };
         };
-        let is_masked = stop.is_masked_for(*group).any_in_warp();
+        let is_masked = stop.is_masked_for(*half).any_in_warp();
         let stencil = cta.stencils.as_ref().map(|stencils| {
             let (stencil, first_query) = (Stencil::undefined(), tile.step(index).first_query);
             when(is_masked, || {
@@ -57,7 +57,7 @@ impl<'a> Scoring<'a> {
             });
             stencil
         });
-        Hiding { is_masked: Some(is_masked), is_boundary: stop.is_boundary_for(*group).any_in_warp(), stencil }
+        Hiding { is_masked: Some(is_masked), is_boundary: stop.is_boundary_for(*half).any_in_warp(), stencil }
     }
 
     /// Starts on the first `queries`, in parts of so many columns.

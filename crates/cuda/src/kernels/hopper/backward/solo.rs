@@ -65,8 +65,13 @@ impl<'a> Solo<'a> {
                 tiles: Tiles::declare(parameters, Operand::Out, shape),
                 ring: Ring::new(shared, sweep.out_slots(), shape.bytes(), WARPS_PER_GROUP),
             },
-            tables: Ring::new(shared, 2, 0, WARPS_PER_GROUP * sweep.summariser().map_or(1, |_| Sweep::CONSUMERS)),
-            ready: Ring::written_by(WARPS_PER_GROUP, shared, 2, 0, Sweep::CONSUMERS * WARPS_PER_GROUP),
+            tables: Ring::new(
+                shared,
+                2 << u32::from(sweep.takes_turns),
+                0,
+                WARPS_PER_GROUP * sweep.summariser().map_or(1, |_| sweep.sharers()),
+            ),
+            ready: Ring::written_by(WARPS_PER_GROUP, shared, 2, 0, sweep.sharers() * WARPS_PER_GROUP),
         }
     }
 
@@ -90,15 +95,16 @@ impl<'a> Solo<'a> {
         table.hand_over();
     }
 
-    /// For a warp whose rows of a unit start at `warp_row`.
-    pub(super) fn writer(&'a self, cta: &'a Cta<'a>, warp_row: I32) -> Writer<'a> {
+    /// For a warp whose rows of a unit start at `warp_row`, in the `group`th computing warpgroup.
+    pub(super) fn writer(&'a self, cta: &'a Cta<'a>, group: I32, warp_row: I32) -> Writer<'a> {
+        let own = |ring| cta.sweep.own_slots(ring, group);
         Writer {
             cta,
             solo: self,
-            units: cta.q.ring.receiver(),
-            out: self.out.ring.receiver(),
-            tables: [self.tables.receiver(), self.tables.receiver()],
-            ready: self.ready.sender(),
+            units: own(cta.q.ring).receiver(),
+            out: own(self.out.ring).receiver(),
+            tables: [(); 2].map(|()| own(self.tables).receiver()),
+            ready: own(self.ready).sender(),
             row: warp_row + (lane() >> 1),
             twin: lane() & 1,
         }

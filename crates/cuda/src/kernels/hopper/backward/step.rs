@@ -20,6 +20,8 @@ pub(super) const QUERIES: u32 = UNIT_ROWS as u32;
 
 pub(super) struct Consumer<'a> {
     pub cta: &'a Cta<'a>,
+    pub keys: Receiver,
+    pub values: Option<Receiver>,
     pub units: Receiver,
     pub tables: Readers<'a>,
     /// Says when the summaries of a solo sweep are complete.
@@ -30,7 +32,8 @@ pub(super) struct Consumer<'a> {
     pub dropout: Option<Seeded>,
     /// The gradient of the bias over the run so far, if it stays in registers.
     pub carried: Option<Accumulator>,
-    pub group: I32,
+    /// Which half of a tile's keys it has.
+    pub half: I32,
     /// The first of the warp's keys in its tile.
     pub warp_row: I32,
 }
@@ -155,8 +158,8 @@ impl Consumer<'_> {
     }
 
     fn prepare_summary(&self, tile: KeyTile, index: I32) {
-        for (writer, group) in self.writer.iter().zip(self.cta.sweep.summariser()) {
-            when(self.group.eq(group), || writer.prepare(tile, index));
+        for (writer, half) in self.writer.iter().zip(self.cta.sweep.summariser()) {
+            when(self.half.eq(half), || writer.prepare(tile, index));
         }
     }
 

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use rapt_core::{Operand, Problem};
 use rapt_ptx::device::Swizzle;
-use rapt_ptx::{SharedMemory, TileShape};
+use rapt_ptx::{I32, Ring, SharedMemory, TileShape};
 
 use super::itinerary;
+use super::record::RECORD_BYTES;
 use crate::kernels::hopper::{Crew, fits_shared};
 use crate::kernels::schedule::UNIT_ROWS;
 use crate::kernels::tables::TableLayout;
@@ -25,6 +26,8 @@ pub struct Sweep {
     pub is_solo: bool,
     /// Whether CTAs keep to [runs](super::runs) of streams.
     pub has_runs: bool,
+    /// Whether the consumers take whole tiles in turn, in a solo sweep whose streams are one step of few keys each.
+    pub takes_turns: bool,
     /// Whether the bias's gradient is dS as that lies in shared memory; or else is summed in registers over a run.
     pub mirrors_bias: bool,
     pub carries_bias: bool,
@@ -89,9 +92,10 @@ impl Sweep {
         let Shapes { q, dout, k, v, ds, panel } = self.shapes(structure);
         fits_shared(&[
             self.key_slots * k.bytes(),
-            v.bytes() * u32::from(self.needs_ds()),
+            self.value_slots() * v.bytes() * u32::from(self.needs_ds()),
             self.stages * (q.bytes() + dout.bytes()),
             self.summary_bytes(),
+            u32::from(self.takes_turns) * self.records(structure) * self.record_bytes(),
             self.out_slots() * dout.bytes(),
             self.ds_slots * ds.bytes() * u32::from(self.dq),
             Self::CONSUMERS * self.outbox_bytes(structure),
@@ -117,10 +121,11 @@ impl Sweep {
         Crew { consumers: Self::CONSUMERS, producer_registers, assistant_registers }
     }
 
-    /// The consumer that completes a solo sweep's summaries, unless the assistant does. One that has no keys is best.
+    /// The consumer that completes a solo sweep's summaries, unless the assistant does, among those that share a
+    /// tile. One that has no keys is best.
     pub(super) fn summariser(self) -> Option<i32> {
-        let is_idle = self.most_keys < Self::TILE_KEYS;
-        (self.is_solo && (is_idle || !self.has_assistant)).then_some(is_idle.into())
+        let is_idle = self.most_keys < Self::TILE_KEYS && !self.takes_turns;
+        (self.is_solo && (is_idle || self.takes_turns || !self.has_assistant)).then_some(is_idle.into())
     }
 
     /// The tables that go through shared memory.
@@ -131,7 +136,16 @@ impl Sweep {
 
     /// The tiles that may be announced at once. A ring whose length is a power of two takes fewer registers to follow.
     pub(super) fn records(self, structure: &Structure) -> u32 {
-        if self.stages == 1 && !structure.maps.is_empty() { 2 } else { 4 }
+        match self.stages {
+            _ if self.takes_turns => 8,
+            1 if !structure.maps.is_empty() => 2,
+            _ => 4,
+        }
+    }
+
+    /// Eight records are too many for the header, and are padded to be a buffer of their own.
+    pub(super) fn record_bytes(self) -> u32 {
+        if self.takes_turns { RECORD_BYTES.next_power_of_two() } else { RECORD_BYTES }
     }
 
     /// Whether the gradients of the scores are needed.
@@ -139,9 +153,23 @@ impl Sweep {
         self.dq || self.dk || self.dbias
     }
 
+    /// The consumers that share a tile.
+    pub(super) fn sharers(self) -> u32 {
+        if self.takes_turns { 1 } else { Self::CONSUMERS }
+    }
+
+    /// The slots of a ring that the `group`th consumer uses.
+    pub(super) fn own_slots(self, ring: Ring, group: I32) -> Ring {
+        if self.takes_turns { ring.every_other(group) } else { ring }
+    }
+
+    pub(super) fn value_slots(self) -> u32 {
+        if self.takes_turns { self.key_slots } else { 1 }
+    }
+
     /// The units of out that shared memory holds.
     pub(super) fn out_slots(self) -> u32 {
-        u32::from(self.is_solo) * (self.stages - 1)
+        u32::from(self.is_solo) * (self.stages - u32::from(!self.takes_turns))
     }
 
     pub(super) fn summary_bytes(self) -> u32 {
@@ -163,15 +191,15 @@ impl Sweep {
 
     pub(super) fn shapes(self, structure: &Structure) -> Shapes {
         let shape = |rows, width| TileShape::holding(rows, width, self.swizzle);
-        let unit = UNIT_ROWS as u32;
+        let (unit, keys) = (UNIT_ROWS as u32, self.sharers() * UNIT_ROWS as u32);
         Shapes {
             q: shape(unit, structure.qk_width),
             dout: shape(unit, structure.v_width),
-            k: shape(Self::TILE_KEYS, structure.qk_width),
-            v: shape(Self::TILE_KEYS, structure.v_width),
+            k: shape(keys, structure.qk_width),
+            v: shape(keys, structure.v_width),
             ds: match self.mirrors_bias {
-                true => TileShape::holding(unit, Self::TILE_KEYS, Swizzle::B128),
-                false => TileShape::holding(Self::TILE_KEYS, unit, Swizzle::B128),
+                true => TileShape::holding(unit, keys, Swizzle::B128),
+                false => TileShape::holding(keys, unit, Swizzle::B128),
             },
             panel: shape(unit, self.swizzle.columns()),
         }

@@ -29,7 +29,7 @@ impl Tables {
         let tables = sweep.tables(structure).map(|(operand, layout)| Table {
             operand,
             tiles: TableTiles::declare(parameters, operand, layout),
-            ring: Ring::new(shared, sweep.table_slots, layout.bytes(), Sweep::CONSUMERS * WARPS_PER_GROUP),
+            ring: Ring::new(shared, sweep.table_slots, layout.bytes(), sweep.sharers() * WARPS_PER_GROUP),
         });
         Self(tables.collect())
     }
@@ -48,9 +48,9 @@ impl Tables {
         }
     }
 
-    /// A consumer's side.
-    pub fn readers(&self) -> Readers<'_> {
-        Readers(self.0.iter().map(|table| (table, table.ring.receiver())).collect())
+    /// The `group`th consumer's side.
+    pub fn readers(&self, sweep: Sweep, group: I32) -> Readers<'_> {
+        Readers(self.0.iter().map(|table| (table, sweep.own_slots(table.ring, group).receiver())).collect())
     }
 }
 

@@ -10,7 +10,7 @@ use rapt_core::Span;
 use rapt_ptx::*;
 
 use super::itinerary::Itinerary;
-use super::record::{Field, Flag, KeyTile, RECORD_BYTES};
+use super::record::{Field, Flag, KeyTile};
 use super::runs::{self, Stretch};
 use super::{Sweep, order};
 use crate::kernels::ledger::Numbering;
@@ -30,6 +30,7 @@ pub struct Scheduler {
     pub numbering: Option<Numbering>,
     /// In a solo sweep along a band, one less than the number of sums that a CTA takes in turn.
     pub sum_mask: Option<I32>,
+    pub takes_turns: bool,
     kv_heads: Divisor,
     /// All the keys that a tile has room for, or only the first consumer's.
     pub tile_keys: Divisor,
@@ -69,13 +70,14 @@ impl Scheduler {
             numbering: (!sweep.is_solo).then(|| Numbering::declare(parameters, structure)),
             sum_mask: (sweep.is_solo && sight.has_first_key())
                 .then(|| parameters.scalar(move |call| call.grid(index).runs.sums - 1)),
+            takes_turns: sweep.takes_turns,
             kv_heads: parameters.divisor(|call| call.problem().kv_heads() as i32),
             tile_keys: parameters.divisor(move |call| call.grid(index).tile_keys),
             batch: Batch::declare(parameters, structure),
             sight,
             hides_absent_queries: structure.score.is_some(),
             itinerary: Itinerary::declare(parameters, shared, structure, sweep),
-            board: Board::new(shared, sweep.records(structure), RECORD_BYTES, readers),
+            board: Board::new(shared, sweep.records(structure), sweep.record_bytes(), readers),
         }
     }
 
