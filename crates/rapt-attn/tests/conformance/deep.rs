@@ -29,6 +29,8 @@ pub fn float32_at_any_width(target: Target) {
     let cases = widths.map(|(width, v_width)| single(100, 130).widths(width, v_width).causal());
     let awkward = [Offset(1), Offset(3), ColumnMajor].map(|it| Case { arrangements: [it; 4], ..single(70, 43) });
     target.verify_training(cases.into_iter().chain(awkward));
+    let latent = Case { backward: None, ..single(40, 100) };
+    target.verify([Case { qv: true, ..latent.clone().widths(64, 512) }, latent.widths(72, 64).v_in_k()]);
 }
 
 pub fn wide_heads_in_training(target: Target) {

@@ -106,8 +106,9 @@ pub fn large_problems_agree_with_the_cpu(target: Target) {
 
 /// The simulator reports any stray access; on a GPU, one shows as a fault or in an output's gaps.
 pub fn garbage_lengths_stay_in_bounds(target: Target) {
-    let ragged = structures(target, 2, 48).filter(|case| !case.keys.is_dense()).take(12);
-    target.each(at_random_sizes(target, ragged), |trial| {
+    let ragged = structures(target, 2, 48).filter(|case| !case.keys.is_dense()).take(12).collect::<Vec<_>>();
+    let single = ragged[..2].iter().map(|case| Case { dtype: DType::F32, ..case.clone() });
+    target.each(at_random_sizes(target, ragged.iter().cloned().chain(single)), |trial| {
         let rng = &mut Rng::with_seed(trial.case.seed);
         let lengths = [Operand::CuSeqlensQ, Operand::CuSeqlensK, Operand::SequsedQ, Operand::SequsedK, Operand::KStart];
         for operand in lengths {

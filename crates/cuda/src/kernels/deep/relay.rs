@@ -1,6 +1,5 @@
 //! How the two warpgroups of a pair pass each other a block's dots.
 
-use rapt_core::Pass;
 use rapt_ptx::*;
 
 use super::{Sweep, WARPS_PER_GROUP};
@@ -14,11 +13,10 @@ pub struct Link {
     receiver: Option<Receiver>,
 }
 
-/// Whether each role sends, and how many slots each that does has. The first has the scores, and the second dP.
-fn senders(sweep: &Sweep) -> ([bool; 2], u32) {
+/// Whether each role sends. The first has the scores, and the second dP.
+fn senders(sweep: &Sweep) -> [bool; 2] {
     let is_pair = sweep.roles.len() == 2;
-    let answers = is_pair && sweep.pass == Pass::Backward && sweep.roles[0].needs_ds();
-    ([is_pair, answers], 1)
+    [is_pair, is_pair && sweep.roles[0].needs_ds()]
 }
 
 fn message_bytes(sweep: &Sweep) -> u32 {
@@ -27,14 +25,12 @@ fn message_bytes(sweep: &Sweep) -> u32 {
 
 impl Relay {
     pub fn bytes(sweep: &Sweep) -> u32 {
-        let (sends, slots) = senders(sweep);
-        sends.into_iter().map(u32::from).sum::<u32>() * slots * message_bytes(sweep)
+        senders(sweep).into_iter().map(u32::from).sum::<u32>() * message_bytes(sweep)
     }
 
     pub fn declare(shared: &mut SharedMemory, sweep: &Sweep) -> Self {
-        let (sends, slots) = senders(sweep);
-        let mut ring = || Ring::written_by(WARPS_PER_GROUP, shared, slots, message_bytes(sweep), WARPS_PER_GROUP);
-        Self(sends.map(|sends| sends.then(&mut ring)))
+        let mut ring = || Ring::written_by(WARPS_PER_GROUP, shared, 1, message_bytes(sweep), WARPS_PER_GROUP);
+        Self(senders(sweep).map(|sends| sends.then(&mut ring)))
     }
 
     pub fn link(&self, role: usize) -> Link {
