@@ -22,6 +22,10 @@ class BlockMask:
         trace.captured = [stamp.copy for stamp in self._captured]
         self._map = adapter.map_blocks(like, {**trace.arguments(), **lengths, "mapped": sizes})
 
+    def __deepcopy__(self, _: Any) -> "BlockMask":
+        """It never changes, and a copy could not tell whether its tensors have."""
+        return self
+
     def _resume(self, call: dict[str, Any], adapter: Any, is_planned: bool) -> Trace:
         """Adds the map to the call, and gives a trace that holds the mask."""
         if type(self._trace) is not adapter.Trace or self._trace.device != call["q"].device:
