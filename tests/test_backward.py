@@ -111,14 +111,6 @@ def test_float32_and_wide_heads(device, dtype, width):
     assert_accurate_gradients(torch.autograd.grad(out, inputs, dout), dout, *inputs, causal=True)
 
 
-def test_a_padded_bias_gets_a_padded_gradient(device):
-    *inputs, bias = leaves(*qkv(device=device), normal(2, 4, 37, 56, device=device)[..., :53])
-    out = ra.attention(*inputs, bias=bias)
-    gradients = torch.autograd.grad(out, [*inputs, bias], out.detach())
-    assert gradients[-1].stride() == bias.stride()
-    assert_accurate_gradients(gradients, out.detach(), *inputs, bias=bias)
-
-
 def test_a_lazily_negated_gradient(device):
     inputs = leaves(*qkv(device=device))
     out = ra.attention(*inputs)

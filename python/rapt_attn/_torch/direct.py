@@ -28,7 +28,7 @@ def backward(call: Call, wanted: Sequence[str], axis: int | None) -> Call:
     call, gradients = dict(call), {}
     for name in wanted:
         if call.get(f"d{name}") is None and call[name] is not None:
-            call[f"d{name}"] = new_gradient(name, call[name])
+            call[f"d{name}"] = torch.empty_like(call[name])
         gradients[name] = call.get(f"d{name}")
     if axis is not None:
         call |= thirds(call["q"], axis) | (thirds(call["dq"], axis, GRADIENTS[:3]) if "q" in wanted else {})
@@ -38,26 +38,13 @@ def backward(call: Call, wanted: Sequence[str], axis: int | None) -> Call:
     return gradients
 
 
-def new_gradient(name: str, tensor: Tensor) -> Tensor:
-    """A bias whose rows were padded to be aligned gets such a gradient, which a GPU writes faster."""
-    if name == "bias" and tensor.ndim > 1 and tensor.stride(-1) == 1:
-        width, step = tensor.shape[-1], tensor.stride(-2)
-        if step != width and step % 8 == 0 and width < step < width + 16:
-            return tensor.new_empty_strided(tensor.shape, _row_major((*tensor.shape[:-1], step)))
-    return torch.empty_like(tensor)
-
-
-def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    sizes: list[Any] = [torch.sym_max(size, 1) for size in shape]
-    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
-
-
 def allocator(like: Tensor, shape: tuple[int, ...], dtype: str) -> Callable[[], Tensor]:
     """Allocates as Inductor's code does, which skips the dispatcher and takes a third of the time.
 
     DLPack's allocator would give a tensor that `record_stream` silently ignores.
     """
-    strides, device, element = _row_major(shape), like.device, getattr(torch, dtype)
+    strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    device, element = like.device, getattr(torch, dtype)
     if device.type == "cpu":
         return partial(_GUARDS._empty_strided_cpu, shape, strides, element)
     on_current_gpu, current_gpu, own_gpu = _GUARDS._empty_strided_cuda, torch._C._cuda_getDevice, device.index

@@ -79,7 +79,7 @@ def _fake_attention(*arguments: Any) -> list[Tensor]:
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     call, _ = split(arguments, BACKWARD)
-    return [direct.new_gradient(name, call[name]) for name in call["wanted"].split()]
+    return [torch.empty_like(call[name]) for name in call["wanted"].split()]
 
 
 def _mapped_first(size: int, x: Any, dim: Any) -> Any:
