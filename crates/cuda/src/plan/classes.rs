@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use rapt_core::Operand;
+use rapt_core::{Masking, Operand};
 
 use crate::kernels::Structure;
 use crate::kernels::hopper::best_swizzle;
@@ -93,8 +93,9 @@ pub fn of(structure: &Structure) -> Vec<Tiling> {
     if !structure.batch_invariant {
         return fitted(structure, 1..=u32::MAX);
     }
-    // The block decides a row's bits, so it must not depend on where keys are stored.
-    let demanding = Structure { paging: Some(Paging::Rows), ..structure.clone() };
+    // The block decides a row's bits, so it must not depend on where keys are stored, nor on whether masks are mapped.
+    let maps = Vec::from_iter(structure.mask.as_ref().map(|_| Masking::Function));
+    let demanding = Structure { paging: Some(Paging::Rows), maps, ..structure.clone() };
     let block = fitted(&demanding, 1..=INVARIANT_KEYS).iter().map(|class| class.block_keys).max().unwrap_or(0);
     fitted(structure, block..=block)
 }
@@ -186,7 +187,7 @@ impl Family {
 
 #[cfg(test)]
 mod tests {
-    use rapt_core::{DType, Operand, Operands, Options, Problem, TensorSpec};
+    use rapt_core::{DType, Functions, Operand, Operands, Options, Problem, TensorSpec};
     use rapt_ptx::ir::Half;
 
     use crate::kernels::Structure;
@@ -215,6 +216,24 @@ mod tests {
                     sweeps::Manner::default(),
                 );
                 assert!((1..=2).contains(&sweeps.len()), "{width}, {v_width}, gradients {subset:04b}");
+            }
+        }
+    }
+
+    #[test]
+    fn maps_leave_the_invariant_block_as_it_is() {
+        use Operand::*;
+        let spec = |operand, dtype, shape: &[usize]| (operand, TensorSpec::contiguous(operand, dtype, shape).unwrap());
+        let mut functions = Functions::default();
+        functions.set_mask_mod(|at| at.key.le(at.query));
+        for (width, v_width) in (1..=9).flat_map(|a| (1..=8).map(move |b| (64 * a, 64 * b))) {
+            let widths = [(Q, width), (K, width), (V, v_width), (Out, v_width)];
+            let specs = widths.map(|(x, width)| spec(x, DType::F16, &[1, 999, 1, width])).into_iter().collect();
+            let options = Options { batch_invariant: true, ..Options::default() };
+            let mapped = Structure::of(&Problem::with_functions(&options, &functions, &specs).unwrap(), Half::F16);
+            for mapped in [Structure { v_in_k: v_width <= width, ..mapped.clone() }, mapped] {
+                let unmapped = Structure { maps: Vec::new(), ..mapped.clone() };
+                assert_eq!(super::of(&mapped)[0].block_keys, super::of(&unmapped)[0].block_keys, "{width}, {v_width}");
             }
         }
     }
