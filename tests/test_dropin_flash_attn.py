@@ -20,7 +20,9 @@ def packed(q, k, v):
     return *(x.flatten(0, 1) for x in (q, k, v)), *ends, q.shape[1], k.shape[1]
 
 
-@pytest.mark.parametrize(("causal", "window"), [(False, (-1, -1)), (True, (-1, -1)), (True, (2, 3)), (False, (1, 2))])
+@pytest.mark.parametrize(
+    ("causal", "window"), [(False, (-1, -1)), (True, (-1, -1)), (True, (2, 3)), (False, ints(1, 2))]
+)
 def test_every_form_agrees_with_the_formula(causal, window):
     (q, k, v), slopes = inputs(7, 7, kv_heads=4), torch.rand(4)
     mask, stack, kv = (
@@ -146,10 +148,12 @@ def test_pages_sinks_and_latent_queries():
     expected, lse = attend_each(q, k, v, band(5, 7, 2, 0), sinks=sinks)
     close(fa3.flash_attn_func(q, k, v, window_size=(2, 0), s_aux=sinks, return_attn_probs=True), (expected, lse))
 
+    (table, *cache), (flat, _, _, *lengths) = paginate([7, 7], 4, k, v), packed(q, k, v)
+    out = fa2.flash_attn_varlen_func(flat, *cache, *lengths, block_table=table)
+    close(out.view_as(q), attend_each(q, k, v)[0])
+    with pytest.raises(NotImplementedError, match="block_table"):
+        out.sum().backward()
     with torch.no_grad():
-        (table, *cache), (flat, _, _, *lengths) = paginate([7, 7], 4, k, v), packed(q, k, v)
-        out = fa2.flash_attn_varlen_func(flat, *cache, *lengths, block_table=table)
-        close(out.view_as(q), attend_each(q, k, v)[0])
         options = {"seqused_k": ints(7, 7), "block_table": table, "window_size": [2, 0], "s_aux": sinks}
         assert vllm.flash_attn_varlen_func(flat, *cache, 5, lengths[0], 7, out=out, **options) is out
     close(out.view_as(q), expected)

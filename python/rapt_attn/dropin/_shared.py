@@ -1,7 +1,8 @@
 """Conventions that several peers have in common."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,21 @@ Options = dict[str, Any]
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 WIDEST = 512
 """The widest heads that every device takes in both passes."""
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def outside_autograd(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """`torch.no_grad()`, without its microseconds where gradients are off already."""
+
+    @wraps(function)
+    def run(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        if not torch.is_grad_enabled():
+            return function(*arguments, **keywords)
+        with torch.no_grad():
+            return function(*arguments, **keywords)
+
+    return run
 
 
 def is_supported(tensor: Tensor) -> bool:
@@ -35,7 +51,8 @@ def scoring(scale: float | None, causal: bool, window: Sequence[int] | None, sof
     if window is not None:
         if len(window) != 2:
             raise ValueError(f"window_size is {window}, but must be a pair (left, right)")
-        left, right = window
+        # Callers also pass tensors.
+        left, right = int(window[0]), int(window[1])
         causal = causal or right == 0
         if left >= 0 or (right >= 0 and not causal):
             options["window"] = (left if left >= 0 else None, right if right >= 0 and not causal else None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import attention, attention_qkv, backward, merge
 from ._kvcache import attend_to_cache, new_tokens
-from ._shared import Options, refuse, scoring
+from ._shared import Options, outside_autograd, refuse, scoring
 
 Window = tuple[int, int]
 
@@ -107,7 +107,7 @@ def flash_attn_varlen_func(
     return attention(q, k, v, qv=qv, sinks=s_aux, deterministic=deterministic, return_lse=return_attn_probs, **options)
 
 
-@torch.no_grad()
+@outside_autograd
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -228,7 +228,7 @@ def _flash_attn_forward(
 
 
 # The peer spells `sequed` so.
-@torch.no_grad()
+@outside_autograd
 def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,

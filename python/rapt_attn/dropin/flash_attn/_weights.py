@@ -5,12 +5,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ... import attention
-from .._shared import Options, places, refuse
+from .._shared import Options, outside_autograd, places, refuse
 
 _ROUNDING = 128
 
 
-@torch.no_grad()
+@outside_autograd
 def signed_weights(q: Tensor, k: Tensor, options: Options, longest: tuple[int, int]) -> Tensor:
     """`[B, H, Sq, Sk]` weights over their row's greatest, negated where dropped, with both lengths rounded up."""
     refuse("returning the weights", block_table=options.get("page_table"), leftpad_k=options.get("k_start"))

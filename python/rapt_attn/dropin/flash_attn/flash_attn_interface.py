@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import attention, attention_qkv, backward
 from .._kvcache import attend_to_cache, new_tokens
-from .._shared import Options, packed_keys, scoring, skipping
+from .._shared import Options, outside_autograd, packed_keys, scoring, skipping
 from ._weights import signed_weights
 
 Window = tuple[int, int]
@@ -91,9 +91,15 @@ def flash_attn_varlen_func(
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     options |= packed_keys(cu_seqlens_k, None, block_table)
     options["cu_seqlens_q"] = cu_seqlens_q
-    if return_attn_probs:
-        return _forward(q, k, v, options, True, (max_seqlen_q, max_seqlen_k))[:3]
-    return attention(q, k, v, **options)
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        if return_attn_probs:
+            return _forward(q, k, v, options, True, (max_seqlen_q, max_seqlen_k))[:3]
+        return attention(q, k, v, **options)
+
+    if block_table is not None and torch.is_grad_enabled():
+        return _Paged.apply(run, q, k, v)
+    return run(q, k, v)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -142,7 +148,7 @@ def flash_attn_varlen_qkvpacked_func(
     return _forward(q, k, v, options, True, (max_seqlen, max_seqlen))[:3]
 
 
-@torch.no_grad()
+@outside_autograd
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -285,6 +291,18 @@ _wrapped_flash_attn_backward, _wrapped_flash_attn_varlen_backward = _flash_attn_
 USE_TRITON_ROCM = False
 
 
+class _Paged(torch.autograd.Function):
+    """As in the peer, a paged call may be recorded, and fails only if it is differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Any, *qkv: Tensor) -> Any:
+        return run(*qkv)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        raise NotImplementedError("a call with block_table has no backward pass")
+
+
 def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
     """How many keys of `S_dmask` are scaled by one maximum, which here is all of them."""
     return 2**30
@@ -335,10 +353,10 @@ def _forward(
     return out, _peers_lse(lse), weights, state
 
 
+@outside_autograd
 def _backward(tensors: tuple[Tensor, ...], lse: Tensor, state: Tensor | None, options: Options) -> None:
     if "dropout" in options:
         if state is None:
             raise ValueError("rng_state is missing; with dropout, it must be what the forward operator returned")
         options["seed"] = state[0]
-    with torch.no_grad():
-        backward(*tensors, lse=lse.nan_to_num(math.nan, -math.inf, -math.inf), wrt=(), **options)
+    backward(*tensors, lse=lse.nan_to_num(math.nan, -math.inf, -math.inf), wrt=(), **options)

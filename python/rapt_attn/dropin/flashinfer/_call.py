@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import attention
-from .._shared import Options, places, rotated, scoring
+from .._shared import Options, outside_autograd, places, rotated, scoring
 
 _ENCODINGS = ("NONE", "ROPE_LLAMA", "ALIBI")
 
@@ -33,6 +33,7 @@ class Settings:
             raise NotImplementedError("logits_soft_cap cannot be combined with pos_encoding_mode='ALIBI'")
 
 
+@outside_autograd
 def attend(
     q: Tensor,
     k: Tensor,
@@ -44,10 +45,6 @@ def attend(
     lse: Tensor | None = None,
 ) -> Any:
     """q is packed, and the keys are packed or paged with heads after tokens, or all three are a batch of one."""
-    sinks = options.get("sinks")
-    if q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad):
-        q, k, v = q.detach(), k.detach(), v.detach()
-        options = options | {"sinks": None if sinks is None else sinks.detach()}
     q_scale, k_scale, v_scale = scales
     scale = settings.sm_scale
     if q_scale is not None or k_scale is not None:

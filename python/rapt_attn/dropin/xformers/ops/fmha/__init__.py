@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..... import attention, backward, merge
-from ...._shared import refuse
+from ...._shared import outside_autograd, refuse
 from . import attn_bias
 from ._layout import Bias, arguments, heads_joined, lse_like, rows_like
 from .attn_bias import AttentionBias, BlockDiagonalMask, LowerTriangularMask
@@ -69,7 +69,7 @@ def memory_efficient_attention(
     return rows_like(query, attention(q, k, v, out_dtype=output_dtype, **options))
 
 
-@torch.no_grad()
+@outside_autograd
 def memory_efficient_attention_forward(
     query: Tensor,
     key: Tensor,
@@ -85,7 +85,7 @@ def memory_efficient_attention_forward(
     return memory_efficient_attention(query, key, value, attn_bias, p, scale, output_dtype=output_dtype)
 
 
-@torch.no_grad()
+@outside_autograd
 def memory_efficient_attention_forward_requires_grad(
     query: Tensor,
     key: Tensor,
@@ -121,7 +121,7 @@ def memory_efficient_attention_partial(
     return rows_like(query, out), lse_like(query, lse)
 
 
-@torch.no_grad()
+@outside_autograd
 def memory_efficient_attention_backward(
     grad: Tensor,
     output: Tensor,

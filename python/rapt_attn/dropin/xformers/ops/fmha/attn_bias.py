@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -321,6 +321,8 @@ class _Paged(_Packed):
 
 
 class PagedBlockDiagonalPaddedKeysMask(_Paged):
+    _UNPAGED_TYPE: ClassVar[type] = BlockDiagonalPaddedKeysMask
+
     @classmethod
     def from_seqlens(
         cls,
@@ -338,10 +340,12 @@ class PagedBlockDiagonalPaddedKeysMask(_Paged):
 
 
 class PagedBlockDiagonalCausalWithOffsetPaddedKeysMask(_BottomRight, PagedBlockDiagonalPaddedKeysMask):
-    pass
+    _UNPAGED_TYPE: ClassVar[type] = BlockDiagonalCausalWithOffsetPaddedKeysMask
 
 
 class PagedBlockDiagonalGappyKeysMask(_Paged):
+    _UNPAGED_TYPE: ClassVar[type] = BlockDiagonalGappyKeysMask
+
     @classmethod
     def from_seqlens(
         cls,
@@ -365,7 +369,7 @@ class PagedBlockDiagonalGappyKeysMask(_Paged):
 
 
 class PagedBlockDiagonalCausalWithOffsetGappyKeysMask(_BottomRight, PagedBlockDiagonalGappyKeysMask):
-    pass
+    _UNPAGED_TYPE: ClassVar[type] = BlockDiagonalCausalWithOffsetGappyKeysMask
 
 
 def _descendants(kind: type) -> set[type]:
