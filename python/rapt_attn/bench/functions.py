@@ -32,8 +32,9 @@ def _generator() -> torch.Generator:
 
 
 def _relative(sizes: Sizes, device: str) -> Functions:
-    """A bias for each head and distance."""
-    table, middle = torch.randn(sizes.heads, 2 * sizes.tokens - 1, generator=_generator()).to(device), sizes.tokens - 1
+    """A bias for each head and distance. In float32, FlexAttention's default tiles would not fit in shared memory."""
+    middle = sizes.tokens - 1
+    table = torch.randn(sizes.heads, 2 * middle + 1, generator=_generator()).to(device, torch.bfloat16)
     return Functions(score_mod=lambda score, b, h, i, j: score + table[h, i - j + middle])
 
 
