@@ -116,7 +116,7 @@ fn outline(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], manner: Manner
 
     // Rows that start inside a sector cost the cache more requests than it can take, unless panels are wide.
     let splits_sectors = qk_width % 16 > 0 && (65..=WIDEST_ASSISTED).contains(&qk_width) && !is_solo;
-    let has_few_keys = manner.has_few_keys && (is_solo || structure.modifies_scores());
+    let has_few_keys = manner.has_few_keys && structure.modifies_scores();
     Sweep {
         dq,
         dk,
@@ -134,7 +134,7 @@ fn outline(structure: &Structure, [dq, dk, dv, dbias]: [bool; 4], manner: Manner
         key_slots: 0,
         ds_slots: 0,
         table_slots: 0,
-        most_keys: if has_few_keys { UNIT_ROWS as u32 } else { Sweep::TILE_KEYS },
+        table_keys: if has_few_keys { UNIT_ROWS as u32 } else { Sweep::TILE_KEYS },
         chunk: 0,
         staged_panels: 0,
         holds,

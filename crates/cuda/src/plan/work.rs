@@ -17,6 +17,9 @@ const HANDOVER_CLOCKS: f64 = 7000.0;
 const CLAIM_CLOCKS: f64 = 4500.0;
 /// What listing its itinerary adds to that.
 const ITINERARY_CLOCKS: f64 = 6000.0;
+/// The share of its units that a tile is taken to visit where there is a map. Tiles that start too close together wait
+/// for each other, which costs far more than starting them too far apart.
+const MAPPED_SHARE: f64 = 0.12;
 /// The share of a step that is saved when one consumer is idle.
 const IDLE_SAVING: f64 = 0.2;
 /// In steps: what starting and ending a tile costs, and summarising a unit before the sweeps.
@@ -173,7 +176,8 @@ impl<'a> Work<'a> {
         };
         let ctas = pieces.min(workers);
         // In the time of a handover, all CTAs together get through this many streams.
-        let pitch = HANDOVER_CLOCKS / self.step_clocks * ctas as f64 / (ranks as f64 * self.tile);
+        let tile = if self.is_mapped { (self.tile - TILE_STEPS) * MAPPED_SHARE + TILE_STEPS } else { self.tile };
+        let pitch = HANDOVER_CLOCKS / self.step_clocks * ctas as f64 / (ranks as f64 * tile);
         // Causal tiles average half the steps, so it takes twice as many to fill the time of the longest.
         let is_uneven = (problem.visibility.causal || self.is_mapped) && self.reach == self.units;
         let round = (1 + usize::from(is_uneven)) * ctas;

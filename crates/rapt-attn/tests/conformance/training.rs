@@ -265,12 +265,13 @@ pub fn bias_gradients_are_summed_along_any_axes(target: Target) {
     target.verify_training((0..16).map(|bits| Case { bias: Some(table(bits)), ..base.clone() }).chain([wide]));
 }
 
-/// The copy engine writes the second to the fourth. It would overrun the first's rows, which end inside a vector.
+/// The copy engine writes the second to the fifth. It would overrun the first's rows, which end inside a vector.
 pub fn a_bias_that_is_not_broadcast_has_no_temporary(target: Target) {
     let cases = [
         (DType::BF16, PaddedRows(3), Case::dense(2, 70, 197)),
         (DType::BF16, Contiguous, Case::dense(1, 200, 264).widths(128, 128).causal()),
         (DType::BF16, Contiguous, Case::dense(1, 70, 136).widths(256, 256)),
+        (DType::BF16, Contiguous, Case::dense(2, 130, 264).widths(16, 16)),
         (DType::BF16, Contiguous, packed(&[40, 0, 70], &[136, 5, 33]).heads(4, 2).widths(104, 8)),
         (DType::BF16, Contiguous, Case::dense(2, 70, 197).causal()),
         (DType::F32, Offset(1), Case::dense(2, 49, 49).dropout(0.1)),

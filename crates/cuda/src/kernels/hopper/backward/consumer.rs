@@ -31,7 +31,7 @@ impl Cta<'_> {
             writer: self
                 .solo
                 .as_ref()
-                .filter(|_| sweep.summariser().is_some())
+                .filter(|_| sweep.consumer_summarises())
                 .map(|solo| solo.writer(self, group, row)),
             ds: self.ds.map(|ring| (own(ring).sender(), ring.receiver())),
             dropout: self.dropout.as_ref().map(|dropout| dropout.seeded()),

@@ -47,12 +47,11 @@ impl Cta<'_> {
             if self.sweep.dq {
                 courier.seen.set(0);
                 for_each(0, tile.steps(), 1, |index| {
-                    let pass = || courier.ds.iter().for_each(Receiver::skip);
                     self.outbox.with_chunks(
                         outbox,
                         tile.turn(index),
                         |chunks| courier.send_step(tile, index, chunks),
-                        pass,
+                        || courier.pass_step(),
                     );
                 });
                 if self.scheduler.sum_mask.is_some() {
@@ -126,6 +125,14 @@ impl Courier<'_> {
             }
         };
         branch(tile.is_shared(index), add_to_sum, finish_sum);
+    }
+
+    /// Follows the ring of dS through the other courier's step. Skipping slots, it could mistake one lap for another.
+    fn pass_step(&self) {
+        if let Some(ds) = &self.ds {
+            self.settle();
+            ds.wait().release_alone();
+        }
     }
 
     fn mirror(&self, tile: KeyTile, index: I32) {

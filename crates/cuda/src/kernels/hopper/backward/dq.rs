@@ -24,7 +24,7 @@ impl Cta<'_> {
         let writer = self
             .solo
             .as_ref()
-            .filter(|_| self.sweep.summariser().is_none())
+            .filter(|_| !self.sweep.consumer_summarises())
             .map(|solo| solo.writer(self, packer.group, warp * 16));
         await_earlier_grids();
         self.scheduler.each_tile(|tile| {

@@ -101,9 +101,9 @@ impl<'a> Cta<'a> {
     ) -> Self {
         let (shapes, warps) = (sweep.shapes(structure), sweep.sharers() * WARPS_PER_GROUP);
         let all_warps = warps + WARPS_PER_GROUP * u32::from(sweep.has_assistant);
-        let outboxes_each = if sweep.chunks(structure).len() == 1 { 1 } else { Sweep::CONSUMERS };
-        let ds_readers = WARPS_PER_GROUP * if sweep.has_assistant { 1 } else { outboxes_each }
-            + u32::from(sweep.mirrors_bias) * outboxes_each;
+        let has_one_reader = sweep.has_assistant || sweep.chunks(structure).len() == 1;
+        let ds_readers =
+            if has_one_reader { WARPS_PER_GROUP } else { warps } + u32::from(sweep.mirrors_bias) * Sweep::CONSUMERS;
         let mut feed = |operand, shape: TileShape, slots, bytes| Feed {
             tiles: Tiles::declare(parameters, operand, shape),
             ring: Ring::new(shared, slots, bytes, if operand == Operand::K { all_warps } else { warps }),

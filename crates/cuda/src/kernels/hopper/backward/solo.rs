@@ -2,7 +2,7 @@
 //!
 //! The scheduling warp starts the summaries of the next tile's fresh units from their statistics. On a unit's first
 //! visit its rows of out follow it into shared memory, and are multiplied with dO: by the assistant, a step ahead of
-//! the consumers, or else by one of those.
+//! the consumers, or else by the first of those.
 
 use rapt_core::Operand;
 use rapt_ptx::*;
@@ -69,7 +69,7 @@ impl<'a> Solo<'a> {
                 shared,
                 2 << u32::from(sweep.takes_turns),
                 0,
-                WARPS_PER_GROUP * sweep.summariser().map_or(1, |_| sweep.sharers()),
+                WARPS_PER_GROUP * if sweep.consumer_summarises() { sweep.sharers() } else { 1 },
             ),
             ready: Ring::written_by(WARPS_PER_GROUP, shared, 2, 0, sweep.sharers() * WARPS_PER_GROUP),
         }

@@ -56,9 +56,7 @@ impl Consumer<'_> {
     /// Adds the share of a unit's first `queries` to dK and dV, and leaves the gradients of their scores for dQ.
     pub fn step(&self, progress: &mut Progress, index: I32, queries: u32) {
         let (cta, half, tile, timing) = (self.cta, self.cta.structure.half, progress.tile, self.cta.sweep.timing);
-        if cta.sweep.summariser() == Some(0) {
-            self.prepare_summary(tile, index);
-        }
+        self.prepare_summary(tile, index);
         let scoring = Scoring { consumer: self, tile, index };
         let hiding = scoring.hiding(&progress.plain_steps);
         let unit = self.units.wait();
@@ -158,9 +156,7 @@ impl Consumer<'_> {
     }
 
     fn prepare_summary(&self, tile: KeyTile, index: I32) {
-        for (writer, half) in self.writer.iter().zip(self.cta.sweep.summariser()) {
-            when(self.half.eq(half), || writer.prepare(tile, index));
-        }
+        self.writer.iter().for_each(|writer| when(self.half.eq(0), || writer.prepare(tile, index)));
     }
 
     fn await_summary(&self, solo: Option<Summaries>, index: I32) {

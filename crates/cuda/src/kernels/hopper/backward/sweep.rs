@@ -42,8 +42,8 @@ pub struct Sweep {
     pub ds_slots: u32,
     /// Steps' entries of the bias and the mask. With none, they are read from global memory.
     pub table_slots: u32,
-    /// The most keys that a tile has.
-    pub most_keys: u32,
+    /// The keys of each.
+    pub table_keys: u32,
     /// The columns of dQ that leave at once.
     pub chunk: u32,
     /// The panels of dK and dV that leave at once, if an assistant has the outboxes.
@@ -121,16 +121,15 @@ impl Sweep {
         Crew { consumers: Self::CONSUMERS, producer_registers, assistant_registers }
     }
 
-    /// The consumer that completes a solo sweep's summaries, unless the assistant does, among those that share a
-    /// tile. One that has no keys is best.
-    pub(super) fn summariser(self) -> Option<i32> {
-        let is_idle = self.most_keys < Self::TILE_KEYS && !self.takes_turns;
-        (self.is_solo && (is_idle || self.takes_turns || !self.has_assistant)).then_some(is_idle.into())
+    /// Whether a tile's first consumer completes a solo sweep's summaries, and not the assistant.
+    pub(super) fn consumer_summarises(self) -> bool {
+        self.is_solo && (self.takes_turns || !self.has_assistant)
     }
 
     /// The tables that go through shared memory.
     pub(super) fn tables(self, structure: &Structure) -> impl Iterator<Item = (Operand, TableLayout)> {
-        let layout = move |table| Some((table, TableLayout::of(structure, table, [UNIT_ROWS as u32, self.most_keys])?));
+        let layout =
+            move |table| Some((table, TableLayout::of(structure, table, [UNIT_ROWS as u32, self.table_keys])?));
         [Operand::Bias, Operand::Mask].into_iter().filter(move |_| self.table_slots > 0).filter_map(layout)
     }
 
