@@ -210,6 +210,8 @@ fn forward_with_variants() {
 
 #[test]
 fn forward_for_inference() {
+    // Narrow keys leave shared memory for more CTAs than the values leave registers for.
+    assert_classes_clean(Pass::Forward, true, &[Form::Plain], &[[8, 200]]);
     let caches = [Form::Paged(16), Form::Paged(1)];
     assert_clean(Pass::Forward, &caches, &[[128, 128]]);
     assert_classes_clean(Pass::Forward, true, &caches, &[[128, 128]]);

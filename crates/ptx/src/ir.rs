@@ -74,8 +74,7 @@ pub enum Unary {
     Recip,
     /// `sqrt.approx`
     Sqrt,
-    /// `tanh.approx`
-    Tanh,
+
     /// `cvt.rmi`
     Floor,
     /// `popc`

@@ -300,11 +300,6 @@ impl F32 {
         self.unary(Unary::Sqrt)
     }
 
-    /// The hyperbolic tangent, to eleven bits or more.
-    pub fn tanh(self) -> Self {
-        self.unary(Unary::Tanh)
-    }
-
     /// The greatest whole number that is no greater.
     pub fn floor(self) -> Self {
         self.unary(Unary::Floor)

@@ -13,21 +13,9 @@ pub use expr::{Expr, Term};
 pub use op::{Binary, Coordinate, Kind, Lookup, ScoreOp, Unary};
 pub use trace::{Function, Functions, Place};
 
-/// Below this size, where an exponential would cancel, the hyperbolic tangent is its Taylor series: x plus these
-/// multiples of x¹⁷ down to x³.
-pub const TANH_SERIES: (f32, [f32; 8]) = (
-    0.55,
-    [
-        6404582.0 / 10854718875.0,
-        -929569.0 / 638512875.0,
-        21844.0 / 6081075.0,
-        -1382.0 / 155925.0,
-        62.0 / 2835.0,
-        -17.0 / 315.0,
-        2.0 / 15.0,
-        -1.0 / 3.0,
-    ],
-);
+/// Below this size, where an exponential would cancel, the hyperbolic tangent is x plus these multiples of x⁹ down to
+/// x³. They minimise the greatest relative error, which is 4e-8.
+pub const TANH_SERIES: (f32, [f32; 4]) = (0.55, [0.01643737, -0.05267171, 0.13320723, -0.33332947]);
 
 /// Rounds a double so that a finite one stays finite: the lowest double must not hide a key.
 #[inline]

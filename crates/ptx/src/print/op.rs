@@ -30,7 +30,7 @@ fn unary(op: Unary, ty: Type) -> String {
         Unary::Exp2 => "ex2.approx.ftz.f32".into(),
         Unary::Log2 => "lg2.approx.ftz.f32".into(),
         Unary::Recip => "rcp.approx.ftz.f32".into(),
-        Unary::Sqrt | Unary::Tanh => format!("{}.approx.f32", word(op)),
+        Unary::Sqrt => "sqrt.approx.f32".into(),
         Unary::Floor => "cvt.rmi.f32.f32".into(),
         Unary::CountOnes => "popc.b32".into(),
     }

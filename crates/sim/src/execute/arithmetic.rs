@@ -71,7 +71,7 @@ impl Executor<'_> {
                     Unary::Exp2 => self.map(dst, a, |a: f32| flush(a.exp2())),
                     Unary::Log2 => self.map(dst, a, |a: f32| flush(a).log2()),
                     Unary::Sqrt => self.map(dst, a, f32::sqrt),
-                    Unary::Tanh => self.map(dst, a, f32::tanh),
+
                     Unary::Floor => self.map(dst, a, f32::floor),
                     Unary::Recip => self.map(dst, a, |a: f32| flush(flush(a).recip())),
                     _ => Err(fault!(Invalid, "{op:?} does not take {ty:?}")),

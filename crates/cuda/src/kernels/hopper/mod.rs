@@ -32,10 +32,15 @@ impl Crew {
         (1 + self.consumers + u32::from(self.assistant_registers.is_some())) * WARPGROUP
     }
 
+    /// What every thread starts with.
+    fn launch_registers(self, residents: u32) -> u32 {
+        65536 / residents / self.threads() / 8 * 8
+    }
+
     /// What a consumer's thread has once the warpgroups have traded, where a multiprocessor holds this many CTAs. A
     /// lone consumer has the most there is without.
     fn consumer_registers(self, residents: u32) -> u32 {
-        let all = 65536 / residents / self.threads() / 8 * 8 * self.threads() / WARPGROUP;
+        let all = self.launch_registers(residents) * self.threads() / WARPGROUP;
         let left = all - self.producer_registers - self.assistant_registers.unwrap_or(0);
         (left / self.consumers / 8 * 8).min(255)
     }

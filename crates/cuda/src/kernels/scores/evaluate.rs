@@ -135,7 +135,8 @@ impl<'a> Evaluation<'a> {
                     None => self.float(a, at) + self.float(b, at),
                 },
             }),
-            ScoreOp::Unary(function, a) => unary(function, self.term(a, at), scores.is_exact),
+            ScoreOp::Unary(Unary::Tanh, a) => self.tanh(step, a, at),
+            ScoreOp::Unary(function, a) => unary(function, self.term(a, at)),
             ScoreOp::Binary(function, a, b) => self.binary(function, [a, b], at),
             ScoreOp::Select(condition, a, b) => {
                 let condition = self.term(condition, at).truth();
@@ -159,6 +160,19 @@ impl<'a> Evaluation<'a> {
         }
         let table = &self.scores.captured[operand];
         Term::Fetched(table.fetch_one(self.block.patch, row, index), table.dtype)
+    }
+
+    /// The tangents of the thread's scores in 16 columns are taken together, so that they share a branch.
+    fn tanh(&mut self, step: usize, input: usize, at: At) -> Term {
+        if self.block.spreads[step] != Spread::None {
+            return unary(Unary::Tanh, self.term(input, at));
+        }
+        let places: Vec<_> = self.block.places().filter(|place| place.1 / 4 == at.1 / 4).collect();
+        let inputs: Vec<_> = places.iter().map(|&place| self.float(input, place)).collect();
+        for (place, result) in places.into_iter().zip(functions::tanh(&inputs)) {
+            self.results.insert((step, self.slot(step, place)), Term::Float(result));
+        }
+        self.results[&(step, self.slot(step, at))]
     }
 
     /// A step's two factors, if it is a product that a sum can take in.
@@ -223,7 +237,7 @@ fn finite(value: F32) -> F32 {
     value.max(f32::MIN).min(f32::MAX)
 }
 
-fn unary(function: Unary, x: Term, is_exact: bool) -> Term {
+fn unary(function: Unary, x: Term) -> Term {
     Term::Float(match function {
         Unary::Not => return Term::Truth(!x.truth()),
         Unary::ToInt => return Term::Int(x.float().to_int()),
@@ -232,8 +246,7 @@ fn unary(function: Unary, x: Term, is_exact: bool) -> Term {
         Unary::Neg => -x.float(),
         Unary::Exp => functions::exp(x.float()),
         Unary::Ln => functions::ln(x.float()),
-        Unary::Tanh if is_exact => functions::exact_tanh(x.float()),
-        Unary::Tanh => x.float().tanh(),
+        Unary::Tanh => functions::tanh(&[x.float()])[0],
         Unary::Sqrt => x.float().sqrt(),
         Unary::Sin => functions::sine(x.float(), 0.0),
         Unary::Cos => functions::sine(x.float(), 0.5),

@@ -29,12 +29,19 @@ pub fn ln(x: F32) -> F32 {
     ratio.abs().lt(0.25).select(near, far * LN_2)
 }
 
-/// The tangent to float32's precision, which the instruction lacks.
-pub fn exact_tanh(x: F32) -> F32 {
-    let decay = (x.abs() * (-2.0 * LOG2_E)).exp2();
-    let large = (decay * -2.0).mul_add((decay + 1.0).recip(), 1.0);
+/// The hyperbolic tangents of some values. The instruction is off by 1e-5, which shows in the LSE; and small
+/// arguments, as under a cap, cost little more this way.
+pub fn tanh(values: &[F32]) -> Vec<F32> {
     let (bound, series) = TANH_SERIES;
-    x.abs().lt(bound).select(odd_series(x, series), x.lt(0.0).select(-large, large))
+    let results: Vec<_> = values.iter().map(|&x| odd_series(x, series)).collect();
+    let largest = values[1..].iter().fold(values[0].abs(), |largest, x| largest.max(x.abs()));
+    rarely(largest.ge(bound).any_in_warp(), || {
+        for (&x, result) in values.iter().zip(&results) {
+            let large = ((x * (2.0 * LOG2_E)).exp2() + 1.0).recip().mul_add(-2.0, 1.0);
+            result.set(x.abs().ge(bound).select(large, *result));
+        }
+    });
+    results
 }
 
 /// The sine of `x` plus this many half turns, from 0 to ½.

@@ -33,7 +33,7 @@ pub struct Scores {
     /// The launch's numbers, by step, and those that divide integers.
     scalars: HashMap<usize, Term>,
     divisors: HashMap<usize, SignedDivisor>,
-    /// Whether results must have float32's precision.
+    /// Whether a quotient may not be a product with a reciprocal, which rounds twice.
     is_exact: bool,
 }
 

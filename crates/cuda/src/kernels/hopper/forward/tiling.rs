@@ -17,6 +17,9 @@ use crate::kernels::tiling::{MOST_COLUMNS, Tiling};
 /// The registers beside its matrices without which a consumer cannot be assembled.
 const LEAST_SPARE: i32 = 24;
 
+/// What a product needs beside its sums. The assembler wants both to fit before the warpgroups trade registers.
+const PRODUCT_REGISTERS: u32 = 32;
+
 /// The tiles of each tensor.
 pub(super) struct Shapes {
     pub q: TileShape,
@@ -39,6 +42,11 @@ impl Tiling {
             }
             Split::Workspace(_) => !structure.batch_invariant || (SEGMENT_KEYS as u32).is_multiple_of(self.block_keys),
         };
+        let can_stage_tables = !matches!(self.split, Split::Workspace(_))
+            && structure.paging.is_none()
+            && !self.tables(structure).is_empty();
+        let can_crowd = || self.residents <= 4 && self.consumers == 1 && self.spare_registers(structure) >= LEAST_SPARE;
+        let widest_product = self.block_keys.max(self.columns(structure)[0].end) / 2 + PRODUCT_REGISTERS;
         (1..=if self.split == Split::Never { 4 } else { 3 }).contains(&self.consumers)
             && (16..=256).contains(&self.block_keys)
             && self.block_keys.is_multiple_of(16)
@@ -48,11 +56,11 @@ impl Tiling {
             && (self.consumers > 1 || !self.takes_turns)
             && (1..=8).contains(&self.stages)
             && self.table_stages <= 4
-            && (self.table_stages == 0
-                || !matches!(self.split, Split::Workspace(_)) && structure.paging.is_none() && !self.tables(structure).is_empty())
+            && (self.table_stages == 0 || can_stage_tables)
             && (1..=2).contains(&self.q_slots)
             && (self.staged_panels == 0 || structure.can_stage_out())
-            && (self.residents == 1 || self.residents <= 4 && self.consumers == 1 && self.spare_registers(structure) >= LEAST_SPARE)
+            && (self.residents == 1 || can_crowd())
+&& widest_product <= self.crew(structure).launch_registers(self.residents)
             && (!is_wide || self.consumers == 1 && self.narrow_keys == 0 && self.staged_panels == 0)
             && !(self.is_serial(structure) && (self.overlap || self.takes_turns))
             // The assembler would wait for the product before the softmax.
