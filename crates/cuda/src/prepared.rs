@@ -9,7 +9,7 @@ use rapt_ptx::device::{Argument, Kept, Launch, Stream};
 
 use crate::gpu::{Compiled, device_error};
 use crate::kernels::Call;
-use crate::plan::Plan;
+use crate::plan::{Plan, Route};
 use crate::{Decoding, Gpu, Tiling};
 
 /// A problem, planned and compiled. `Display` says in one line what was chosen.
@@ -40,12 +40,12 @@ impl Prepared {
 
     /// Like [`Prepared::new`], overruling the cost model; for tuning and tests.
     pub fn with_tiling(gpu: &Gpu, problem: &Problem, tiling: Tiling) -> Result<Self> {
-        Self::compile(gpu, Plan::new(problem, gpu.device().properties(), Some(tiling))?)
+        Self::compile(gpu, Plan::new(problem, gpu.device().properties(), Some(Route::Tiled(tiling)))?)
     }
 
     /// Likewise, for the decoding kernel.
     pub fn with_decoding(gpu: &Gpu, problem: &Problem, decoding: Decoding) -> Result<Self> {
-        Self::compile(gpu, Plan::decoding(problem, gpu.device().properties(), decoding)?)
+        Self::compile(gpu, Plan::new(problem, gpu.device().properties(), Some(Route::Decoded(decoding)))?)
     }
 
     fn compile(gpu: &Gpu, plan: Plan) -> Result<Self> {

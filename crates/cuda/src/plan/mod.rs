@@ -9,6 +9,8 @@ mod decode;
 mod deep;
 mod forward;
 mod grid;
+mod launches;
+mod route;
 mod sweeps;
 mod work;
 mod workspace;
@@ -21,12 +23,10 @@ use rapt_ptx::device::Properties;
 use rapt_ptx::ir::Half;
 
 pub use grid::Grid;
+pub use route::Route;
 
-use crate::kernels::ampere::forward::Layout;
-use crate::kernels::bias_gradient::Folding;
-use crate::kernels::repack::{self, Repack};
 use crate::kernels::{Kind, Structure, sparsity};
-use crate::{Architecture, Decoding, Family, Tiling};
+use crate::{Architecture, Family, Tiling};
 use workspace::Workspace;
 
 /// The widest keys and values.
@@ -37,10 +37,7 @@ pub struct Plan {
     pub problem: Problem,
     structure: Structure,
     family: Family,
-    /// Forward's tiling.
-    tiling: Option<Tiling>,
-    /// What takes its place if the decoding kernel runs.
-    decoding: Option<Decoding>,
+    route: Route,
     /// Forward's kernels, or backward's sweeps.
     pub attention: Vec<(Kind, Grid)>,
     pub workspace: Workspace,
@@ -48,128 +45,30 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Plans `problem`; a forward pass with the tiling of least estimated cost, unless one is `forced`.
-    pub fn new(problem: &Problem, device: &Properties, forced: Option<Tiling>) -> Result<Self> {
-        let mut plan = Self::without_bias_sums(problem, device, forced)?;
-        if plan.structure.broadcasts_bias {
-            plan.workspace.add_bias_sums(
-                problem,
-                plan.structure.bias_tally,
-                backward::bias_parts(problem, &plan.attention)?,
-            )?;
-        }
-        Ok(plan)
-    }
-
-    fn without_bias_sums(problem: &Problem, device: &Properties, forced: Option<Tiling>) -> Result<Self> {
+    /// Plans `problem` by the route of least estimated cost, unless one is `forced`.
+    pub fn new(problem: &Problem, device: &Properties, forced: Option<Route>) -> Result<Self> {
         let (mut structure, family) = (structure(problem, device)?, Family::of(device)?);
-        if deep::suits(problem) && forced.is_none() {
-            return deep::plan(problem, structure, device);
+        let route = match forced {
+            Some(route) => route.check(problem, &structure, device)?,
+            None => Route::choose(problem, &structure, device)?,
+        };
+        let (attention, ledger) = route.kernels(problem, &mut structure, device)?;
+        // The kernel that opens the ledger clears counters whether or not they are used.
+        let has_counters = matches!(route, Route::Deep) && problem.pass == Pass::Backward
+            || attention.iter().any(|(_, grid)| grid.needs_counter);
+        let mut workspace = match route {
+            Route::Mapping => Workspace::default(),
+            _ => Workspace::new(problem, &structure, has_counters, ledger)?,
+        };
+        if structure.broadcasts_bias {
+            workspace.add_bias_sums(problem, structure.bias_tally, backward::bias_parts(problem, &attention)?)?;
         }
-        if let (None, Some(decoding)) = (forced, decode::choose(problem, &structure, device)) {
-            return Self::decoding(problem, device, decoding);
-        }
-        let fits = |tiling: Tiling| match family {
-            Family::Hopper => tiling.fits(&structure),
-            Family::Ampere => Layout { structure: &structure, tiling }.fits(device),
-        };
-        let too_wide = || {
-            let (name, kibibytes, q, v) =
-                (&device.name, device.shared_bytes >> 10, structure.qk_width, structure.v_width);
-            Error::Unsupported(format!(
-                "q and v have head widths {q} and {v}, too wide for the {kibibytes} KiB of shared memory of {name}; \
-                 widths up to 512 fit, or 576 with the values in the keys"
-            ))
-        };
-        let tiling = match (problem.pass, forced) {
-            (Pass::Forward, None) => Some(forward::ranked(problem, &structure, device).first().ok_or_else(too_wide)?.0),
-            (Pass::Forward, Some(tiling)) if !deep::suits(problem) && fits(tiling) => Some(tiling),
-            (_, Some(tiling)) => return Err(Error::Unsupported(format!("{tiling:?} does not fit this problem"))),
-            (Pass::Backward, None) => None,
-        };
-        structure.has_stencils = family == Family::Hopper
-            && tiling.is_some_and(|tiling| forward::has_stencils(problem, &structure, tiling, device));
-        let attention = match (family, tiling) {
-            (Family::Hopper, Some(tiling)) => forward::attention(problem, &structure, tiling, device),
-            (Family::Hopper, None) => backward::attention(problem, &mut structure, device),
-            (Family::Ampere, Some(tiling)) => ampere::forward::attention(problem, &structure, tiling, device),
-            (Family::Ampere, None) => {
-                let layout = ampere::backward::layout(problem, &structure, device).ok_or_else(too_wide)?;
-                ampere::backward::attention(problem, &structure, layout, device)?
-            }
-        };
-        let needs_counter = attention.iter().any(|(_, grid)| grid.needs_counter);
-        let ledger = match (family, tiling) {
-            (_, Some(_)) => [attention[0].1.pieces.bytes, 1],
-            (Family::Hopper, None) => backward::ledger(problem, &attention),
-            (Family::Ampere, None) => ampere::backward::ledger(problem),
-        };
-        let workspace = if problem.only_maps {
-            Workspace::default()
-        } else {
-            Workspace::new(problem, &structure, needs_counter, ledger)?
-        };
-        Ok(Self {
-            problem: problem.clone(),
-            structure,
-            family,
-            tiling,
-            decoding: None,
-            attention,
-            workspace,
-            multiprocessors: device.multiprocessors,
-        })
-    }
-
-    /// Plans `problem` for the decoding kernel.
-    pub fn decoding(problem: &Problem, device: &Properties, decoding: Decoding) -> Result<Self> {
-        let structure = structure(problem, device)?;
-        if !decode::fits(decoding, problem, &structure, device) {
-            return Err(Error::Unsupported(format!("{decoding:?} does not fit this problem")));
-        }
-        let attention = decode::attention(problem, &structure, decoding);
-        let workspace = Workspace::new(problem, &structure, false, [attention[0].1.pieces.bytes, 1])?;
-        let (problem, multiprocessors) = (problem.clone(), device.multiprocessors);
-        Ok(Self {
-            problem,
-            structure,
-            family: Family::of(device)?,
-            tiling: None,
-            decoding: Some(decoding),
-            attention,
-            workspace,
-            multiprocessors,
-        })
-    }
-
-    /// The kernels to run, in order, each with its number of CTAs.
-    pub fn launches(&self) -> Vec<(Kind, u32)> {
-        let problem = &self.problem;
-        if problem.only_maps {
-            return self.surveys().collect();
-        }
-        let mut launches = self.repacks(false);
-        launches.extend(self.surveys());
-        launches.extend(
-            self.structure
-                .has_stencils
-                .then(|| (Kind::Stencils(self.structure.clone()), sparsity::stencils::size(problem).1)),
-        );
-        match problem.pass {
-            Pass::Forward if self.attention[0].1.ctas == 0 => return Vec::new(),
-            Pass::Forward => launches.extend(self.workspace.has_counters.then_some((Kind::Clear, 1))),
-            Pass::Backward if self.attention.is_empty() && !problem.has(Operand::DSinks) => return Vec::new(),
-            Pass::Backward => launches.extend(backward::preludes(self)),
-        }
-        launches.extend(deep::preludes(self));
-        launches
-            .extend(self.attention.iter().map(|(kind, grid)| (kind.clone(), grid.ctas)).filter(|(_, ctas)| *ctas > 0));
-        launches.extend(self.repacks(true));
-        launches
+        let multiprocessors = device.multiprocessors;
+        Ok(Self { problem: problem.clone(), structure, family, route, attention, workspace, multiprocessors })
     }
 
     fn is_deep(&self) -> bool {
-        deep::suits(&self.problem)
+        matches!(self.route, Route::Deep)
     }
 
     /// Whether every tile adds its dQ to the ledger, whose sums must then start at zero.
@@ -185,50 +84,25 @@ impl Plan {
     /// What was chosen and why, in several lines.
     pub fn explain(&self, device: &Properties) -> String {
         let (launches, bytes) = (self.launches().len(), self.workspace.bytes);
-        let reasons = self
-            .tiling
-            .map(|tiling| forward::explain(&self.problem, &self.structure, tiling, &self.attention[0].1, device));
-        let reasons = reasons.or_else(|| Some(decode::explain(&self.problem, &self.structure, self.decoding?, device)));
+        let Self { problem, structure, .. } = self;
+        let reasons = match self.route {
+            Route::Tiled(tiling) => Some(forward::explain(problem, structure, tiling, &self.attention[0].1, device)),
+            Route::Decoded(decoding) => Some(decode::explain(problem, structure, decoding, device)),
+            Route::Mapping | Route::Backward | Route::Deep => None,
+        };
         let lines = [self.to_string(), format!("Launches: {launches}. Workspace: {bytes} bytes.")];
         lines.into_iter().chain(reasons).collect::<Vec<_>>().join("\n")
-    }
-
-    /// The kernels that map the blocks of masks.
-    fn surveys(&self) -> impl Iterator<Item = (Kind, u32)> {
-        let Self { problem, structure, .. } = self;
-        let maps =
-            structure.maps.iter().filter(|&&masking| problem.only_maps || !sparsity::is_given(structure, masking));
-        let surveys = maps.map(|&masking| {
-            (Kind::Survey(structure.clone(), masking), sparsity::survey::grid(problem, masking)[1] as u32)
-        });
-        surveys.filter(|(_, ctas)| *ctas > 0)
-    }
-
-    /// The kernels that copy the outputs out of the workspace, or the inputs into it.
-    fn repacks(&self, outputs: bool) -> Vec<(Kind, u32)> {
-        let copies = self
-            .workspace
-            .copies
-            .iter()
-            .filter(|(operand, _)| self.problem.pass.outputs().contains(operand) == outputs);
-        let repacks = copies.map(|(operand, (_, view))| {
-            if operand == Operand::DBias {
-                return (Kind::Fold(self.structure.clone()), Folding::of(&self.problem, view).ctas());
-            }
-            let given = self.problem.views[operand].dtype;
-            let dtypes = if outputs { [view.dtype, given] } else { [given, view.dtype] };
-            let ctas = workspace::distinct_rows(view).div_ceil(repack::ROWS_PER_CTA as usize) as u32;
-            (Kind::Repack(Repack { operand, is_output: outputs, dtypes, tally: self.structure.tally(operand) }), ctas)
-        });
-        repacks.collect()
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{:?}", self.family)?;
-        self.tiling.iter().try_for_each(|tiling| write!(f, ", {tiling}"))?;
-        self.decoding.iter().try_for_each(|decoding| write!(f, ", {decoding}"))?;
+        match self.route {
+            Route::Tiled(tiling) => write!(f, ", {tiling}")?,
+            Route::Decoded(decoding) => write!(f, ", {decoding}")?,
+            Route::Mapping | Route::Backward | Route::Deep => {}
+        }
         for (kind, grid) in &self.attention {
             match kind {
                 Kind::Combine(..) | Kind::CombineRuns(_) | Kind::Round(_) => continue,
@@ -302,7 +176,7 @@ pub fn tilings_on(device: &Properties, problem: &Problem) -> Result<Vec<Tiling>>
 
 /// The clocks that the cost model expects an H100 to take for a forward `problem` with `tiling`.
 pub fn estimate(problem: &Problem, tiling: Tiling) -> Result<f64> {
-    let plan = Plan::new(problem, &h100(), Some(tiling))?;
+    let plan = Plan::new(problem, &h100(), Some(Route::Tiled(tiling)))?;
     Ok(cost::clocks(problem, &plan.structure, tiling, &h100()))
 }
 
@@ -318,7 +192,7 @@ pub fn ptx(problem: &Problem, tiling: Option<Tiling>) -> Result<Vec<String>> {
 
 /// Like [`ptx`], for any device.
 pub fn ptx_on(device: &Properties, problem: &Problem, tiling: Option<Tiling>) -> Result<Vec<String>> {
-    let (plan, target) = (Plan::new(problem, device, tiling)?, Target::of(device.capability));
+    let (plan, target) = (Plan::new(problem, device, tiling.map(Route::Tiled))?, Target::of(device.capability));
     let target = target.expect("a device that has a plan has a target");
     Ok(plan.attention.iter().map(|(kind, _)| kind.generate().kernel.ptx(target)).collect())
 }

@@ -9,7 +9,7 @@ mod stream;
 
 use std::fmt;
 
-use rapt_core::{Operand, Problem, Storage};
+use rapt_core::{Problem, Storage};
 use rapt_ptx::device::Swizzle;
 use rapt_ptx::*;
 
@@ -53,7 +53,7 @@ impl Decoding {
         Self { sharing, ..self }
     }
 
-    /// Whether the kernel can compute such a problem at all.
+    /// Whether the kernel can compute such a 16-bit forward pass at all.
     pub(crate) fn serves(problem: &Problem, structure: &Structure) -> bool {
         // A packed batch with no more tokens than sequences nearly always has one in each.
         let queries = match structure.queries.storage {
@@ -61,9 +61,7 @@ impl Decoding {
             _ if problem.query_slots() <= problem.batch => 1,
             _ => return false,
         };
-        !(structure.has(Operand::DOut) || problem.only_maps)
-            && structure.dtypes[Operand::Q].bytes() == 2
-            && problem.query_slots() * problem.heads() > 0
+        problem.query_slots() * problem.heads() > 0
             && queries * problem.group().next_power_of_two() <= ROWS as usize
             && structure.qk_width.max(structure.v_width) <= WIDEST
             && structure.maps.is_empty()

@@ -7,7 +7,7 @@ use rapt_core::{DType, Error, Operand, Pass, Problem, Result, Storage};
 use rapt_ptx::device::Properties;
 
 use super::grid::{Grid, long_sequence, most_units};
-use super::{Plan, Workspace, backward};
+use super::{Plan, backward};
 use crate::Family;
 use crate::kernels::deep::split::{self, Split};
 use crate::kernels::deep::{Engine, Owner, Sweep};
@@ -21,27 +21,17 @@ const SHALLOW_WIDTH: usize = 256;
 /// Whether the problem is one of these.
 pub fn suits(problem: &Problem) -> bool {
     let is_wide = problem.qk_width().max(problem.v_width()) > SHALLOW_WIDTH;
-    !problem.only_maps && (problem.dtype() == DType::F32 || is_wide && problem.pass == Pass::Backward)
+    problem.dtype() == DType::F32 || is_wide && problem.pass == Pass::Backward
 }
 
-pub fn plan(problem: &Problem, structure: Structure, device: &Properties) -> Result<Plan> {
+/// The size of each of the ledger's entries, and their number.
+pub fn ledger(problem: &Problem) -> [usize; 2] {
     let entries = if problem.pass == Pass::Backward { ledger::slabs(problem) * problem.heads() } else { 0 };
-    let attention = attention(problem, &structure, device)?;
-    let has_counters = problem.pass == Pass::Backward || attention.iter().any(|(_, grid)| grid.needs_counter);
-    Ok(Plan {
-        problem: problem.clone(),
-        attention,
-        workspace: Workspace::new(problem, &structure, has_counters, [ledger::entry_bytes(problem, false), entries])?,
-        tiling: None,
-        family: Family::of(device)?,
-        decoding: None,
-        multiprocessors: device.multiprocessors,
-        structure,
-    })
+    [ledger::entry_bytes(problem, false), entries]
 }
 
 /// The pass's sweeps, each with its grid.
-fn attention(problem: &Problem, structure: &Structure, device: &Properties) -> Result<Vec<(Kind, Grid)>> {
+pub fn attention(problem: &Problem, structure: &Structure, device: &Properties) -> Result<Vec<(Kind, Grid)>> {
     let engine = if Family::of(device)? == Family::Hopper { Engine::Warpgroup } else { Engine::Warp };
     let planner = Planner { structure, engine, shared_bytes: device.shared_bytes_each(1) };
     let owners = [(Owner::Keys, &[Operand::DV, Operand::DK][..]), (Owner::Queries, &[Operand::DQ])];
