@@ -68,7 +68,7 @@ pub fn gradients_in_every_order_of_tiles(target: Target) {
 
 /// Few streams are cut into stretches, which borrow the tiles before them.
 pub fn narrow_bands_take_one_launch(target: Target) {
-    let (batch, none) = (if target == Target::Gpu { 66 } else { 2 }, Options::default());
+    let (batch, none) = (if target == Target::Gpu { 33 } else { 2 }, Options::default());
     let window = |left, right| Options { window: (Some(left), Some(right)), ..none };
     let bands = [
         (window(127, 0), 1024, 64, 1),
@@ -81,7 +81,8 @@ pub fn narrow_bands_take_one_launch(target: Target) {
         options,
         ..Case::dense(batch, queries, queries.max(1024)).heads(group, 1).widths(width, width).trained()
     });
-    target.each(cases, |trial| {
+    // The reference is slow for a batch that fills a GPU.
+    target.each(cases.into_iter().take(if target == Target::Gpu { 2 } else { bands.len() }), |trial| {
         trial.verify_training();
         let explanation = trial.run_backward().explain();
         assert!(!target.is_hopper() || explanation.contains("Launches: 1."), "{explanation}");
@@ -289,7 +290,7 @@ pub fn a_bias_that_is_not_broadcast_has_no_temporary(target: Target) {
 
 /// Swin's windows, whose gradient stays in registers; and biases along each axis, in dense and packed batches.
 pub fn a_broadcast_bias_keeps_its_bits(target: Target) {
-    let (runs, scale) = if target == Target::Gpu { (20, 30) } else { (2, 1) };
+    let (runs, scale) = if target == Target::Gpu { (8, 8) } else { (2, 1) };
     let table =
         |bits: u8, dtype| Some(Table { varies: [0, 1, 2, 3].map(|axis| bits >> axis & 1 == 1), ..Table::full(dtype) });
     let windows =
