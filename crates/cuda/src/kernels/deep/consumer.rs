@@ -36,8 +36,6 @@ pub(super) struct Step<'a> {
     pub tile: Tile<'a>,
     pub block: Block,
     pub resident: Option<&'a Shared>,
-    /// How many of the block's rows are computed.
-    pub rows: u32,
     pub own: &'a [Option<Magnitudes>; 2],
     /// The streamed rows that position hides from none of the warp's.
     pub unhidden: &'a Range<I32>,
@@ -90,7 +88,7 @@ impl Consumer<'_> {
                 weigher = cta.output.own_summary(self, tile).map_or(Weigher::StreamedSummary, Weigher::OwnSummary);
             }
             let magnitudes = [0, 1].map(|side| self.role.dots[side].then(|| self.own_magnitudes(tile, side)));
-            let (unhidden, end) = (tile.seen_by_all(self.first_row(tile)), tile.seen().end.uniform());
+            let unhidden = tile.seen_by_all(self.first_row(tile));
             let unhidden = &(unhidden.start.uniform()..unhidden.end.uniform());
             let slot = self.resident.as_ref().map(|[first, _]| cta.receive(first));
             let resident = slot.as_ref().map(Filled::data);
@@ -100,12 +98,8 @@ impl Consumer<'_> {
                 let dropout = self.dropout.map(|seeded| seeded.of_head(tile.sequence(), query_head));
                 tile.each_block(head, Some(self.unit), |block| {
                     let (own, dropout) = (&own, dropout.as_ref());
-                    let step = |rows| {
-                        let step = Step { tile, block, resident, rows, own, unhidden, dropout, is_plain: false };
-                        self.step(&step, &weigher, &blends);
-                    };
-                    let Some(narrow) = sweep.narrow_block(cta.structure) else { return step(sweep.block) };
-                    branch((block.first + narrow as i32).ge(end), || step(narrow), || step(sweep.block));
+                    let step = Step { tile, block, resident, own, unhidden, dropout, is_plain: false };
+                    self.step(&step, &weigher, &blends);
                 });
             });
             tile.has_maps().then(|| self.release_own_rows());
@@ -123,8 +117,7 @@ impl Consumer<'_> {
     fn step(&self, step: &Step, weigher: &Weigher, blends: &[Blend]) {
         let (cta, slot) = (self.cta, self.notes.as_ref().map(Receiver::wait));
         let note = cta.notes.as_ref().zip(slot.as_ref()).map(|(notes, slot)| notes.read(slot));
-        let has_plain_form = cta.structure.is_single() && step.rows == cta.sweep.block;
-        let needs_care = note.filter(|_| has_plain_form).map(|note| self.needs_care(step, note));
+        let needs_care = note.filter(|_| cta.structure.is_single()).map(|note| self.needs_care(step, note));
         let mut stream = Stream::new(cta, self.role, &self.pieces);
         // Only forward has the registers to keep a table's entries while it multiplies.
         let scores = (cta.sweep.pass == Pass::Forward && self.role.dots[0]).then(|| self.scores(step));
@@ -146,7 +139,7 @@ impl Consumer<'_> {
         let weights = needs_care.map_or_else(
             || weigh(step),
             |needs_care| {
-                let weights: Vec<_> = blends.iter().map(|_| Weights::undefined(step.rows)).collect();
+                let weights: Vec<_> = blends.iter().map(|_| Weights::undefined(cta.sweep.block)).collect();
                 let set = |is_plain| {
                     weights.iter().zip(weigh(&Step { is_plain, ..*step })).for_each(|(all, own)| all.set(&own))
                 };

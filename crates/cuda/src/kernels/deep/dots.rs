@@ -65,7 +65,7 @@ impl Consumer<'_> {
     /// A side's dots, which are still to be [restored](Consumer::restore).
     pub(super) fn multiply(&self, step: &Step, stream: &mut Stream, side: usize) -> Accumulator {
         let (structure, sweep) = (self.cta.structure, self.cta.sweep);
-        let dots = Accumulator::undefined(step.rows);
+        let dots = Accumulator::undefined(sweep.block);
         for columns in sweep.cut(0..depth(structure, side)) {
             stream.lend(side, |piece| {
                 let count = columns.len() as u32;
@@ -88,7 +88,7 @@ impl Consumer<'_> {
                 let mut factors = vec![(left(1), streamed[0]), (left(0), streamed[1])];
                 factors.rotate_left(usize::from(sweep.owner == Owner::Keys));
                 // The tensor cores truncate what they add, which would build up over the pieces.
-                let [small, large] = [(); 2].map(|()| Accumulator::undefined(step.rows));
+                let [small, large] = [(); 2].map(|()| Accumulator::undefined(sweep.block));
                 let products = [(&small, factors), (&large, vec![(left(0), streamed[0])])];
                 self.multiplier
                     .multiply(&products.map(|(sum, factors)| Product { sum, factors, accumulates: false }), true);

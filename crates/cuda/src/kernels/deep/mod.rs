@@ -98,8 +98,7 @@ impl<'a> Cta<'a> {
             own: [0, 1].map(|side| sweep.has_dots(side).then(|| source(side, true))),
             streamed: [0, 1].map(|side| sweep.streams(side).then(|| source(side, false))),
             scheduler: Scheduler::declare(parameters, shared, structure, sweep, index, scores.sight, readers),
-            resident: (sweep.resident_tiles > 0)
-                .then(|| Ring::new(shared, sweep.resident_tiles, sweep.resident_bytes(structure), warps)),
+            resident: sweep.is_resident.then(|| Ring::new(shared, 1, sweep.resident_bytes(structure), warps)),
             rings: (0..rings)
                 .map(|_| Ring::new(shared, sweep.slots, sweep.slot_bytes(structure), warps / rings))
                 .collect(),

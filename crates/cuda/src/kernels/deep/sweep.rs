@@ -56,8 +56,8 @@ pub struct Sweep {
     pub piece: u32,
     /// In each ring.
     pub slots: u32,
-    /// How many tiles' own rows there is room for. With none, each piece brings its columns of them again.
-    pub resident_tiles: u32,
+    /// Whether own rows stay for the whole tile. Otherwise each piece brings its columns of them again.
+    pub is_resident: bool,
     /// Whether a block comes once, as one piece for each side that is held for all its uses. Otherwise it comes again
     /// for each use, and each role has a ring of its own.
     pub holds: bool,
@@ -110,16 +110,10 @@ impl Sweep {
     }
 
     pub fn shared_bytes(&self, structure: &Structure) -> u32 {
-        let resident = self.resident_tiles * self.resident_bytes(structure);
+        let resident = if self.is_resident { self.resident_bytes(structure) } else { 0 };
         let rings = self.rings() * self.slots * self.slot_bytes(structure);
         let small = [Notes::bytes(structure, self), Relay::bytes(self)];
         SharedMemory::HEADER + resident + rings + small.map(|bytes| bytes.next_multiple_of(1024)).iter().sum::<u32>()
-    }
-
-    /// The rows at which a last block is computed if it has no more. That form of the step is not worth its compilation
-    /// beside an expression's.
-    pub(super) fn narrow_block(&self, structure: &Structure) -> Option<u32> {
-        (self.block == UNIT_ROWS as u32 && structure.is_single() && !structure.modifies_scores()).then_some(16)
     }
 
     pub fn rings(&self) -> u32 {
@@ -129,7 +123,7 @@ impl Sweep {
     /// What a ring carries for each block, in order.
     pub fn pieces(&self, structure: &Structure, ring: usize) -> Vec<Piece> {
         let cut = |side, columns, has_own| self.cut(columns).map(move |columns| Piece { side, columns, has_own });
-        let whole = |side| cut(side, 0..depth(structure, side), self.resident_tiles == 0);
+        let whole = |side| cut(side, 0..depth(structure, side), !self.is_resident);
         if self.holds {
             return (0..2).filter(|&side| self.streams(side)).flat_map(whole).collect();
         }
@@ -207,8 +201,7 @@ impl fmt::Display for Sweep {
         write!(f, "deep {} {owned} x {} {streamed}", self.units * UNIT_ROWS as u32, self.block)?;
         let mut sums = self.roles.iter().flat_map(|role| &role.sums);
         sums.try_for_each(|sum| write!(f, " {}[{:?}]", sum.operand.name(), sum.columns))?;
-        let traits =
-            [(self.roles.len() == 2, " by a pair"), (self.resident_tiles == 0, " reloading"), (self.holds, " held")];
+        let traits = [(self.roles.len() == 2, " by a pair"), (!self.is_resident, " reloading"), (self.holds, " held")];
         traits.into_iter().filter(|&(holds, _)| holds).try_for_each(|(_, words)| f.write_str(words))?;
         write!(f, " through {} slots of {} columns", self.slots, self.piece)
     }

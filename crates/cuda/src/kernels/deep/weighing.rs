@@ -21,14 +21,14 @@ pub(super) enum Weigher {
 
 impl Consumer<'_> {
     /// Whether position hides some of the block.
-    pub(super) fn is_at_an_edge(&self, Step { block, rows, unhidden, .. }: &Step) -> Pred {
-        block.first.lt(unhidden.start) | (block.first + *rows as i32).gt(unhidden.end)
+    pub(super) fn is_at_an_edge(&self, Step { block, unhidden, .. }: &Step) -> Pred {
+        block.first.lt(unhidden.start) | (block.first + self.cta.sweep.block as i32).gt(unhidden.end)
     }
 
     /// Starts reading what the block's expression needs, and its masks unless maps may spare that.
     pub(super) fn scores(&self, step: &Step) -> ScoreBlock<'_> {
         let for_masks = self.cta.sweep.pass == Pass::Forward && step.block.is_whole.is_none();
-        self.cta.scores.block(self.patch(step), step.rows).fetch(for_masks)
+        self.cta.scores.block(self.patch(step), self.cta.sweep.block).fetch(for_masks)
     }
 
     /// Forward's weights for each side.
@@ -45,7 +45,7 @@ impl Consumer<'_> {
             self.link.send(&products);
             products
         });
-        let block = block.unwrap_or_else(|| self.link.receive(step.rows));
+        let block = block.unwrap_or_else(|| self.link.receive(self.cta.sweep.block));
         let (weights, progress) = softmax.step(&block);
         ([None, Some(self.drop(step, &weights))], Some(progress))
     }
@@ -58,7 +58,7 @@ impl Consumer<'_> {
         note: Option<Note>,
         [products, dp]: [Option<Accumulator>; 2],
     ) -> [Option<Accumulator>; 2] {
-        let (cta, columns) = (self.cta, step.rows);
+        let (cta, columns) = (self.cta, self.cta.sweep.block);
         let field = |field: usize| -> Box<dyn Fn(usize, usize) -> F32> {
             if let Weigher::OwnSummary(rows) = weigher {
                 return Box::new(move |row, _| rows[row][field]);

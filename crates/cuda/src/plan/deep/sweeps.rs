@@ -39,16 +39,7 @@ impl Planner<'_> {
                 .into_iter()
                 .filter_map(move |roles| roles.chunks(crew.roles).map(best).collect::<Option<Vec<_>>>())
         });
-        let sweeps = least(plans, |sweeps| sweeps.iter().map(clocks).sum())?;
-        Some(sweeps.into_iter().map(|sweep| self.loading_ahead(&sweep).unwrap_or(sweep)).collect())
-    }
-
-    /// The sweep with room for the next tile's own rows, if that leaves its rings two blocks. Tiles are then claimed
-    /// earlier, which would unbalance unequal ones.
-    fn loading_ahead(&self, sweep: &Sweep) -> Option<Sweep> {
-        let is_worthwhile = sweep.resident_tiles == 1 && super::has_equal_tiles(self.structure);
-        let sweep = is_worthwhile.then(|| self.fit(Sweep { resident_tiles: 2, ..sweep.clone() }))??;
-        (sweep.slots as usize >= 2 * sweep.pieces(self.structure, 0).len()).then_some(sweep)
+        least(plans, |sweeps| sweeps.iter().map(clocks).sum())
     }
 
     /// The roles of all sweeps, where none sums more than `most_columns`.
@@ -92,12 +83,12 @@ impl Planner<'_> {
         };
         let sums_are_whole = roles.iter().flat_map(|role| &role.sums).all(|sum| sum.columns.start == 0);
         let sizes = pieces.iter().flat_map(|&piece| BLOCKS.map(|block| (piece, block)));
-        let forms = sizes.flat_map(|size| [(size, 1, false), (size, 1, true), (size, 0, false)]);
-        forms.filter_map(move |((piece, block), resident_tiles, holds)| {
+        let forms = sizes.flat_map(|size| [(size, true, false), (size, true, true), (size, false, false)]);
+        forms.filter_map(move |((piece, block), is_resident, holds)| {
             let can_hold = widest <= piece && sums_are_whole;
-            let is_sound = (can_hold || !holds) && (resident_tiles > 0 || !split::has_raw_queries(structure));
+            let is_sound = (can_hold || !holds) && (is_resident || !split::has_raw_queries(structure));
             let roles = is_sound.then(|| roles.clone())?;
-            self.fit(Sweep { engine, pass, owner, roles, units, block, piece, slots: 0, resident_tiles, holds })
+            self.fit(Sweep { engine, pass, owner, roles, units, block, piece, slots: 0, is_resident, holds })
         })
     }
 
