@@ -11,6 +11,7 @@ use crate::inference::assert_is_reported;
 use crate::random::{self, one_in, pick};
 use crate::target::{Target, Trial};
 use crate::variants;
+use crate::variants::scale;
 
 /// Both passes in float32. The LSE's gradient is left out, since it would not scale with the other inputs.
 fn single(queries: usize, keys: usize) -> Case {
@@ -79,17 +80,18 @@ pub fn deep_rows_in_empty_sequences(target: Target) {
 /// Zero times NaN is NaN, so a block that was multiplied would show.
 pub fn deep_rows_skip_hidden_blocks(target: Target) {
     let window = Options { window: (Some(100), Some(20)), ..Options::default() };
-    let wide = Case { dtype: DType::BF16, ..single(70, 630).widths(264, 24) };
-    let cases = [single(70, 630), wide].into_iter().flat_map(|case| {
+    let narrow = single(70, 758).heads(2 * scale(target), scale(target));
+    let wide = Case { dtype: DType::BF16, ..narrow.clone().widths(264, 24) };
+    let cases = [narrow, wide].into_iter().flat_map(|case| {
         [Case { mask: Some(Table::full(DType::Bool)), ..case.clone() }, Case { options: window, ..case }]
     });
     target.each(cases, |trial| {
         if let Some(mask) = trial.data.inputs.get_mut(&Mask) {
-            mask.update(|[.., key], x| [0.0, 0.0, 0.0, 1.0, x][key / 128]);
+            mask.update(|[.., key], x| [0.0, 0.0, 0.0, 0.0, 1.0, x][key / 128]);
         }
         [K, V]
             .into_iter()
-            .for_each(|operand| amplify(&mut trial.data, operand, |key, _| if key < 384 { f64::NAN } else { 1.0 }));
+            .for_each(|operand| amplify(&mut trial.data, operand, |key, _| if key < 512 { f64::NAN } else { 1.0 }));
         trial.verify_training();
     });
 }

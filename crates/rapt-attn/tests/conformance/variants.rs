@@ -138,7 +138,7 @@ pub fn masks_skip_blocks_in_long_sequences(target: Target) {
 }
 
 /// How many times larger a call must be to fill the target. A brief one does not map its masks.
-fn scale(target: Target) -> usize {
+pub fn scale(target: Target) -> usize {
     if target == Target::Gpu { 32 } else { 1 }
 }
 
