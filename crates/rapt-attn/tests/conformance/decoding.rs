@@ -1,12 +1,12 @@
 //! The GPU's kernel for streams of at most 16 rows.
 
-use rapt_attn::{DType, Operand, Options};
+use rapt_attn::{DType, Options};
 use rapt_cuda::{Decoding, Sharing};
 
 use crate::buffer::Arrangement;
 use crate::case::{Case, EXTREME, PEAKED, Side, Table};
 use crate::modifiers::{Modifiers, ScoreMod};
-use crate::splits::assert_two_faults_spoil_their_sequences;
+use crate::splits::{assert_two_faults_spoil_their_sequences, verify_with_a_hard_bias};
 use crate::target::{Target, Trial};
 
 /// Runs `test` with each of these ways to share keys. Classes take turns.
@@ -50,18 +50,9 @@ pub fn decoding_takes_packed_queries(target: Target) {
     target.each(cases, |trial| each_sharing(trial, &[1, 9, 60].map(Sharing::Runs), |trial| _ = trial.verify()));
 }
 
-/// One row sees only the last piece, one none, and one only the lowest float; and values are near the largest.
 pub fn decoding_survives_hard_scores(target: Target) {
     target.each([Case { bias: Some(Table::full(DType::F32)), ..Case::dense(1, 3, 700).heads(4, 1) }], |trial| {
-        each_sharing(trial, &[Sharing::Cluster(4), Sharing::Runs(5)], |trial| {
-            trial.data.input(Operand::Bias).update(|[_, _, query, key], bias| match query {
-                0 if key > 690 => bias,
-                0 | 1 => f64::NEG_INFINITY,
-                _ => f32::MIN.into(),
-            });
-            trial.data.input(Operand::V).update(|_, value| value.abs() * 1e37);
-            trial.verify();
-        });
+        each_sharing(trial, &[Sharing::Cluster(4), Sharing::Runs(5)], verify_with_a_hard_bias);
     });
 }
 

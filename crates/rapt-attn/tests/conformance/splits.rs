@@ -61,17 +61,10 @@ pub fn hard_scores_survive_splitting(target: Target) {
     let splits = [Split::Cluster(4), Split::Workspace(4)];
     verify(target, cases, &splits, 1);
 
-    // One row sees only the last piece, one none, and one only the lowest float; and values are near the largest.
     target.each([Case { bias: Some(Table::full(DType::F32)), ..base }], |trial| {
         for tiling in tilings(trial, &splits) {
             trial.retile(tiling);
-            trial.data.input(Operand::Bias).update(|[_, _, query, key], bias| match query {
-                0 if key > 690 => bias,
-                0 | 1 => f64::NEG_INFINITY,
-                _ => f32::MIN.into(),
-            });
-            trial.data.input(Operand::V).update(|_, value| value.abs() * 1e37);
-            trial.verify();
+            verify_with_a_hard_bias(trial);
         }
     });
 }
@@ -147,4 +140,15 @@ pub fn assert_two_faults_spoil_their_sequences(trial: &mut Trial) {
     for output in trial.data.outputs() {
         assert!(output.indices().all(|index| output.get(index).is_nan() == (index[0] < 2)), "with {plan_text}");
     }
+}
+
+/// One row sees only the last piece, one none, and one only the lowest float; and values are near the largest.
+pub fn verify_with_a_hard_bias(trial: &mut Trial) {
+    trial.data.input(Operand::Bias).update(|[_, _, query, key], bias| match query {
+        0 if key > 690 => bias,
+        0 | 1 => f64::NEG_INFINITY,
+        _ => f32::MIN.into(),
+    });
+    trial.data.input(Operand::V).update(|_, value| value.abs() * 1e37);
+    trial.verify();
 }
